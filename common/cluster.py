@@ -1,0 +1,102 @@
+"""The ranks of one job. A process that no launcher started never loads MPI."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from .errors import InputError, RunError
+
+T = TypeVar("T")
+
+# Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as srun.
+_LAUNCHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Cluster:
+    """Host-side collectives. Gradients do not pass through here: each engine reduces its own."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+        self.hosts = self.gather(socket.gethostname())
+        self.local_ranks = [r for r, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
+        self.local_rank = self.local_ranks.index(self.rank)
+
+    @classmethod
+    def join(cls) -> "Cluster":
+        """Meet the other ranks, if a launcher started this process."""
+        launched = _launcher_value(_LAUNCHER_RANKS)
+        expected = _launcher_value(_LAUNCHER_SIZES)
+        if launched is None or expected == 1:
+            return cls()
+        try:
+            from mpi4py import MPI
+            from mpi4py.util.pkl5 import Intracomm
+        except (ImportError, RuntimeError) as error:
+            problem = f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})"
+        else:
+            if MPI.COMM_WORLD.size == (expected or MPI.COMM_WORLD.size):
+                return cls(Intracomm(MPI.COMM_WORLD))
+            problem = f"{expected} ranks were launched, but each one finds itself alone"
+        if launched:
+            sys.exit(InputError.status)  # rank 0 speaks for all
+        raise InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return self.comm.allgather(value) if self.comm else [value]
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        if not self.comm:
+            return values
+        total = np.empty_like(values)
+        self.comm.Allreduce(values, total)
+        return total
+
+    def barrier(self) -> None:
+        if self.comm:
+            self.comm.Barrier()
+
+    def from_root(self, produce: Callable[[], T]) -> T:
+        """Run `produce` on rank 0 alone. Every rank gets its result, or its error."""
+        with self.agreement():
+            value = produce() if self.is_root else None
+        return self.comm.bcast(value) if self.comm else value  # type: ignore[return-value]
+
+    @contextmanager
+    def agreement(self) -> Iterator[None]:
+        """If the block fails on any rank, it fails on all. The block must hold no collective."""
+        failure: RunError | None = None
+        try:
+            yield
+        except RunError as error:
+            failure = error
+        for rank, found in enumerate(self.gather(failure)):
+            if found is not None:
+                if rank:
+                    found = type(found)(f"rank {rank} on {self.hosts[rank]}: {found}")
+                found.on_every_rank = True
+                raise found
+
+    def abort(self, status: int) -> NoReturn:
+        """End every rank now, since the others may be waiting for this one."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self.comm:
+            self.comm.Abort(status)
+        os._exit(status)
+
+
+def _launcher_value(names: tuple[str, ...]) -> int | None:
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)

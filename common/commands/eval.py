@@ -1,0 +1,65 @@
+"""Score a safetensors file from rn50, torchvision or timm on a validation set."""
+
+import dataclasses
+from argparse import Namespace
+from contextlib import closing
+
+from ..cluster import Cluster
+from ..config import EvalSettings
+from ..data.classes import align_with_model, read_class_names
+from ..data.locations import Location
+from ..data.sources import open_dataset
+from ..errors import Exit, InputError
+from ..evaluation import Evaluator
+from ..flags import Parser, resolve
+from ..results.recorder import describe_score
+from ..startup import Rig
+from ..terminal import Terminal
+from ..weights import Weights, load_weights
+
+# Per rank, since any number of ranks must do.
+_DEFAULTS = {"batch_size": 64, "global_batch_size": None}
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_settings(EvalSettings)
+
+
+def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
+    with cluster.agreement():
+        settings = resolve(EvalSettings, arguments, **_DEFAULTS)
+    weights = cluster.from_root(lambda: _load(settings))
+    if weights.image_size:
+        settings = resolve(EvalSettings, arguments, **_DEFAULTS, image_shape=str(weights.image_size))
+    assert settings.data_val
+    location = Location(settings.data_val, settings.data_val_idx, settings.data_val_labels)
+    rig, network = Rig.check(settings, cluster, [location]), weights.network
+    data = cluster.from_root(
+        lambda: align_with_model(open_dataset(location), network.classes, weights.class_names)
+    )
+    rig.import_framework()
+    engine, decoder = rig.engine(network, weights.state, update=None), rig.decoder()
+    for line in (rig.describe(engine, decoder), *data.notes):
+        terminal.say(line)
+    depth = settings.dali_prefetch_queue
+    with (
+        closing(Evaluator(data, decoder, rig.batch_size, depth, cluster)) as evaluator,
+        terminal.progress(evaluator.batches, "batches") as advance,
+    ):
+        score = evaluator.score(engine, lambda: advance(1, ""))
+    facts = {"engine": rig.placement.engine, "image_size": settings.image_size}
+    terminal.result(score.as_dict() | facts, f"{describe_score(score)} at {settings.image_size} px")
+    return Exit.DONE
+
+
+def _load(settings: EvalSettings) -> Weights:
+    assert settings.weights
+    weights = load_weights(settings.weights)
+    if settings.classes is None:
+        return weights
+    names, outputs = read_class_names(settings.classes), weights.network.classes
+    if len(names) != outputs:
+        raise InputError(
+            f"{settings.classes} names {len(names)} classes, but the model has {outputs} outputs"
+        )
+    return dataclasses.replace(weights, class_names=names)

@@ -1,0 +1,225 @@
+"""Every setting. Flags, help and TOML keys derive from these fields; each class is a help group."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .errors import InputError
+from .options import flag, option
+
+POLYNOMIAL = "pow2"
+MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
+MAX_BATCH = 1 << 20
+MAX_CLASSES = 1 << 20
+# A later layer of settings that gives one of a pair drops the other.
+ALTERNATIVES = (("batch_size", "global_batch_size"),)
+
+settings_group = dataclass(frozen=True, kw_only=True)
+
+
+class Settings:
+    def __post_init__(self) -> None:
+        """Refuse values that are impossible together. Groups extend this."""
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is None:
+                raise InputError(f"{flag(name)} is required")
+
+
+@settings_group
+class MachineSettings(Settings):
+    """Engine and device"""
+
+    engine: Literal["mxnet", "torch"] | None = option(
+        None, "default: mxnet where it is installed and has code for the device, else torch"
+    )
+    device: Literal["cpu", "gpu"] | None = option(None, "default: gpu if there is one")
+    dtype: Literal["float32", "float16", "bfloat16"] | None = option(
+        None, "type of weights and activations; default: the fastest that the device has"
+    )
+    threads: int | None = option(
+        None, "compute threads a rank; default: its share of the cores", least=1, most=1024
+    )
+    compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
+
+
+@settings_group
+class InputSettings(Settings):
+    """Input pipeline"""
+
+    image_shape: str = option("3,224,224", "channels,height,width, or one side in pixels")
+    batch_size: int | None = option(None, "images a step on each rank", least=1, most=MAX_BATCH)
+    global_batch_size: int | None = option(
+        128, "images a step over all ranks, in place of --batch-size", least=1, most=MAX_BATCH
+    )
+    decoder: Literal["dali", "pillow"] | None = option(None, "default: dali if it is installed")
+    dali_threads: int | None = option(
+        None, "decoding threads a rank; default: its share of the cores", least=1, most=1024
+    )
+    dali_prefetch_queue: int = option(2, "decoded batches kept ready", least=1, most=64)
+    dali_hw_decoder_load: float = option(
+        0.65, "share of images for the GPU's hardware JPEG decoder", least=0, most=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.batch_size is None) == (self.global_batch_size is None):
+            raise InputError("give either --batch-size or --global-batch-size")
+        if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:
+            raise InputError(
+                f"--image-shape must have a side of {MIN_IMAGE_SIZE} to {MAX_IMAGE_SIZE} pixels, "
+                f"not {self.image_size}"
+            )
+
+    @property
+    def image_size(self) -> int:
+        # NVIDIA's 4 channels are RGB and one of padding.
+        match = re.fullmatch(r"[34],(\d{1,9}),\1|(\d{1,9})", self.image_shape.replace(" ", ""))
+        if not match:
+            raise InputError(
+                f"--image-shape must be square, as in 3,224,224 or 224, not {self.image_shape!r}"
+            )
+        return int(match[1] or match[2])
+
+    def rank_batch_size(self, ranks: int) -> int:
+        if self.batch_size is not None:
+            return self.batch_size
+        assert self.global_batch_size is not None
+        if self.global_batch_size % ranks:
+            raise InputError(
+                f"a global batch of {self.global_batch_size} does not divide among {ranks} ranks; "
+                "give --batch-size or another --global-batch-size"
+            )
+        return self.global_batch_size // ranks
+
+
+@settings_group
+class TrainingDataSettings(Settings):
+    """Training data"""
+
+    data_train: Path | None = option(None, "RecordIO, class folders, a label file, or sample:train")
+    data_train_idx: Path | None = option(None, "its .idx file, if not beside the .rec")
+    data_train_labels: Path | None = option(None, "its label file, if it is a flat folder")
+    min_random_area: float = option(0.05, "smallest crop, as a share of the image", above=0, most=1)
+    max_random_area: float = option(1.0, "largest crop", above=0, most=1)
+    seed: int | None = option(
+        None, "fixes weights, order and crops; default: a random one", least=0, below=2**63
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_random_area > self.max_random_area:
+            raise InputError("--min-random-area is larger than --max-random-area")
+
+
+@settings_group
+class ValidationDataSettings(Settings):
+    """Validation data"""
+
+    data_val: Path | None = option(None, "RecordIO, class folders, a label file, or sample:val")
+    data_val_idx: Path | None = option(None, "its .idx file, if not beside the .rec")
+    data_val_labels: Path | None = option(None, "its label file, if it is a flat folder")
+
+
+@settings_group
+class UpdateSettings(Settings):
+    """Loss and optimizer"""
+
+    optimizer: Literal["lars", "sgd", "adamw"] = option("lars", "all keep fp32 master weights")
+    mom: float = option(0.9, "momentum, or AdamW's beta1", least=0, below=1)
+    wd: float = option(5e-5, "weight decay, of convolution and dense weights", least=0)
+    lars_eta: float = option(0.001, "LARS trust coefficient", least=0)
+    lars_form: Literal["nvidia", "reference"] = option(
+        "nvidia", "nvidia rescales the momentum as the learning rate changes"
+    )
+    adam_beta2: float = option(0.999, "AdamW's decay of squared gradients", least=0, below=1)
+    adam_epsilon: float = option(1e-8, "AdamW's denominator floor", above=0)
+    clip_global_norm: float | None = option(None, "largest norm of all gradients together", above=0)
+    label_smoothing: float = option(0.1, "share of the target spread evenly", least=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimizer == "lars" and self.lars_eta == 0:
+            raise InputError("--lars-eta must be above 0 for LARS, or no weight would move")
+
+
+@settings_group
+class ScheduleSettings(Settings):
+    """Schedule"""
+
+    num_epochs: int = option(37, "epoch limit and schedule length", least=1, most=1_000_000)
+    lr: float = option(2.0, "peak learning rate", above=0)
+    warmup_epochs: float = option(2.0, "epochs of linear warmup", least=0)
+    lr_step_epochs: str = option(
+        POLYNOMIAL, "pow2 for polynomial decay, or the epochs after which to drop, as in 30,60,80"
+    )
+    end_lr: float = option(1e-4, "where polynomial decay ends", least=0)
+    lr_factor: float = option(0.1, "what each drop multiplies the rate by", above=0, most=1)
+    eval_period: int = option(1, "epochs between evaluations", least=1)
+    eval_offset: int = option(0, "first evaluation is after epoch offset % period + 1", least=0)
+    accuracy_threshold: float | None = option(
+        None, "stop at this top-1, from 0 to 1; none runs every epoch", least=0, most=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warmup_epochs > self.num_epochs:
+            raise InputError(
+                f"--warmup-epochs {self.warmup_epochs:g} is more than --num-epochs {self.num_epochs}"
+            )
+        if not self.lr_drop_epochs and self.end_lr > self.lr:
+            raise InputError(f"--end-lr {self.end_lr:g} is above --lr {self.lr:g}")
+
+    @property
+    def lr_drop_epochs(self) -> list[int]:
+        if self.lr_step_epochs == POLYNOMIAL:
+            return []
+        if not re.fullmatch(r"\d{1,9}(, *\d{1,9})*", self.lr_step_epochs):
+            raise InputError(
+                f"--lr-step-epochs must be pow2 or a list like 30,60,80, not {self.lr_step_epochs!r}"
+            )
+        return [int(epoch) for epoch in self.lr_step_epochs.split(",")]
+
+
+@settings_group
+class TrainSettings(
+    ScheduleSettings,
+    UpdateSettings,
+    InputSettings,
+    MachineSettings,
+    ValidationDataSettings,
+    TrainingDataSettings,
+):
+    """Run"""
+
+    num_classes: int | None = option(
+        None,
+        "outputs of the model; default: the data's classes, which puts start-up on the clock",
+        least=2,
+        most=MAX_CLASSES,
+    )
+    output_dir: Path | None = option(None, "default: a new folder under runs/")
+    disp_batches: int = option(20, "steps between progress reports", least=1)
+    submission_org: str = option("unspecified", "organisation named in the MLPerf log")
+    submission_platform: str | None = option(None, "system named there; default: the devices")
+    submission_status: Literal["onprem", "cloud", "preview", "research"] = option(
+        "onprem", "availability of that system"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("data_train", "data_val")
+
+
+@settings_group
+class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
+    """Model"""
+
+    weights: Path | None = option(None, "a safetensors file from rn50, torchvision or timm")
+    classes: Path | None = option(None, "text file that names the model's outputs, one a line")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("weights", "data_val")

@@ -1,0 +1,1 @@
+"""Sources, then one index, the sampler, and a decoder."""

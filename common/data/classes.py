@@ -1,0 +1,102 @@
+"""Makes sure that a label means the same class in the model and in each data set."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from ..config import MAX_CLASSES
+from ..errors import InputError
+from ..files import read_text
+from .dataset import Dataset
+
+IMAGENET_CLASSES = 1000
+IMAGENET_TRAIN_SAMPLES = 1_281_167
+IMAGENET_VAL_SAMPLES = 50_000
+WORDNET_ID = re.compile(r"n\d{8}\b")
+_MAX_CLASS_LIST_BYTES = 64 << 20
+
+
+def read_class_names(path: Path) -> tuple[str, ...]:
+    """One name a line, in label order. Words after a WordNet id are its description."""
+    lines = filter(None, map(str.strip, read_text(path, _MAX_CLASS_LIST_BYTES).split("\n")))
+    names = tuple(match[0] if (match := WORDNET_ID.match(line)) else line for line in lines)
+    if not 0 < len(names) <= MAX_CLASSES:
+        raise InputError(f"{path} must name 1 to {MAX_CLASSES:,} classes, not {len(names):,}")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{path} names the class {name} {count} times")
+    return names
+
+
+def model_outputs(train: Dataset, requested: int | None) -> int:
+    if train.labels.min() == train.labels.max():
+        raise InputError(f"every image in {train.path} has the same class")
+    if requested is None:
+        return train.class_count
+    refuse_labels_from(requested, train, f"--num-classes is {requested}")
+    return requested
+
+
+def align_with_training(val: Dataset, train: Dataset) -> Dataset:
+    """`val` with the training set's label numbers. Refuses sets whose classes disagree."""
+    trained = np.flatnonzero(np.bincount(train.labels))
+    could_cover = len(val) >= len(trained)
+    disagree = f"the classes of {val.path} and {train.path} disagree"
+    if val.class_names and train.class_names:
+        absent = {train.class_names[label] for label in trained} - set(val.class_names)
+        val = relabel(val, train.class_names, disagree, "training")
+        if absent and could_cover:
+            raise InputError(f"{disagree}: validation lacks {_some(absent)}")
+    elif could_cover and val.class_count < trained[-1] + 1:
+        # Numbers follow the sorted folders, so one absent class shifts all those after it.
+        raise InputError(
+            f"{disagree}: validation has {val.class_count} and training has {train.class_count}"
+        )
+    refuse_labels_from(train.class_count, val, f"{train.path} has {train.class_count} classes")
+    untrained = np.setdiff1d(np.flatnonzero(np.bincount(val.labels)), trained)
+    if len(untrained):
+        names = train.class_names or range(train.class_count)
+        raise InputError(
+            f"{disagree}: training has no image of class {_some([str(names[i]) for i in untrained])}"
+        )
+    return val
+
+
+def align_with_model(val: Dataset, outputs: int, names: tuple[str, ...] | None) -> Dataset:
+    """`val` with a trained model's label numbers. It may hold just some of the classes."""
+    if val.class_names and names:
+        return relabel(val, names, f"the classes of {val.path} are not the model's", "the model")
+    if val.class_names and val.class_count != outputs:
+        raise InputError(
+            f"{val.path} has {val.class_count} classes and the model has {outputs} unnamed "
+            "outputs; name them with --classes"
+        )
+    if len(val) >= outputs and not val.labels.any():
+        raise InputError(f"every image in {val.path} has label 0; was it packed from a flat folder?")
+    refuse_labels_from(outputs, val, f"the model has {outputs} outputs")
+    return val
+
+
+def relabel(data: Dataset, names: tuple[str, ...], complaint: str, owner: str) -> Dataset:
+    assert data.class_names
+    numbers = {name: number for number, name in enumerate(names)}
+    if unknown := set(data.class_names) - set(names):
+        raise InputError(f"{complaint}: {owner} lacks {_some(unknown)}")
+    renumbered = np.array([numbers[name] for name in data.class_names], np.int32)
+    return dataclasses.replace(data, labels=renumbered[data.labels], class_names=names)
+
+
+def refuse_labels_from(limit: int, data: Dataset, reason: str) -> None:
+    sample = int(data.labels.argmax())
+    if data.labels[sample] >= limit:
+        raise data.refusal(sample, f"its label {data.labels[sample]} is out of range, as {reason}")
+
+
+def _some(names: Collection[str]) -> str:
+    shown = sorted(names)[:3]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")

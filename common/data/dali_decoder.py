@@ -1,0 +1,109 @@
+"""Decodes just the crops with DALI: on the GPU with its hardware decoder, or on the CPU."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cv2
+import numpy as np
+from nvidia import dali
+from nvidia.dali import fn, types
+
+from ..errors import RunError
+from .batches import EncodedBatch
+
+Inputs = dict[str, Any]
+
+
+class DaliDecoder:
+    def __init__(
+        self, image_size: int, batch_size: int, threads: int, gpu: int | None, hardware_share: float
+    ) -> None:
+        self._size, self._batch_size, self._threads = image_size, batch_size, threads
+        self._gpu, self._hardware_share = gpu, hardware_share
+        # On a CPU, DALI's resize takes as long as the decoding, and OpenCV's a fifth of that.
+        self._dali_resizes = gpu is not None
+        self._pool = ThreadPoolExecutor(threads)
+        cv2.setNumThreads(0)
+        self.pipeline = self._build()
+        self.description = f"DALI {dali.__version__} on the {'CPU' if gpu is None else 'GPU'}"
+
+    def decode(self, batch: EncodedBatch) -> Any:
+        inputs = self.inputs(batch)
+        try:
+            (decoded,) = self.pipeline.run(**inputs)
+        except RuntimeError:
+            decoded = self._retry(batch, inputs)
+        return decoded if self._dali_resizes else self._resize(decoded, batch.flips)
+
+    def inputs(self, batch: EncodedBatch) -> Inputs:
+        inputs: Inputs = {
+            "encoded": [np.frombuffer(image, np.uint8) for image in batch.images],
+            "corners": batch.boxes[:, :2].copy(),
+            "shapes": batch.boxes[:, 2:].copy(),
+        }
+        if self._dali_resizes:
+            # A negative width flips the image in the same pass.
+            widths = np.where(batch.flips, -self._size, self._size)
+            inputs["sizes"] = np.stack([np.abs(widths), widths], axis=1).astype(np.float32)
+        self._substitute(batch, inputs, np.flatnonzero(~batch.ordinary))
+        return inputs
+
+    def _build(self) -> Any:
+        # No prefetching here: the loader does it, and so knows which batch failed.
+        pipeline = dali.Pipeline(self._batch_size, self._threads, self._gpu, prefetch_queue_depth=1)
+        on_gpu = {"device": "mixed", "hw_decoder_load": self._hardware_share, "affine": False}
+        with pipeline:
+            images = fn.decoders.image_slice(
+                fn.external_source(name="encoded", dtype=types.UINT8, no_copy=True),
+                start=fn.external_source(name="corners", dtype=types.INT32),
+                shape=fn.external_source(name="shapes", dtype=types.INT32),
+                axes=[0, 1],
+                adjust_orientation=False,
+                **({} if self._gpu is None else on_gpu),
+            )
+            if self._dali_resizes:
+                images = fn.resize(images, size=fn.external_source(name="sizes", dtype=types.FLOAT))
+            pipeline.set_outputs(images)
+        pipeline.build()
+        return pipeline
+
+    def _substitute(self, batch: EncodedBatch, inputs: Inputs, indices: np.ndarray) -> None:
+        """Let Pillow decode these crops, and give them to DALI as bitmaps."""
+
+        def substitute(index: int) -> None:
+            bitmap = io.BytesIO()
+            batch.pillow_crop(index).save(bitmap, "BMP")
+            inputs["encoded"][index] = np.frombuffer(bitmap.getvalue(), np.uint8)
+            inputs["corners"][index] = 0
+
+        list(self._pool.map(substitute, indices))
+
+    def _retry(self, batch: EncodedBatch, inputs: Inputs) -> Any:
+        """DALI names no image when it fails. Pillow either names one, or decodes them all."""
+        self._substitute(batch, inputs, np.flatnonzero(batch.ordinary))
+        self.pipeline = self._build()
+        try:
+            return self.pipeline.run(**inputs)[0]
+        except RuntimeError as error:
+            raise RunError(f"DALI failed on images that Pillow can decode: {error}") from None
+
+    def _resize(self, crops: Any, flips: np.ndarray) -> np.ndarray:
+        pixels = np.empty((len(flips), self._size, self._size, 3), np.uint8)
+
+        def fill(first: int) -> None:
+            for index in range(first, len(flips), self._threads):
+                _shrink(crops.at(index), pixels[index])
+                if flips[index]:
+                    cv2.flip(pixels[index], 1, pixels[index])
+
+        list(self._pool.map(fill, range(self._threads)))
+        return pixels
+
+
+def _shrink(crop: np.ndarray, target: np.ndarray) -> None:
+    """Bilinear, in steps of at most a half: a longer step would skip pixels, and so alias."""
+    side = len(target)
+    while max(crop.shape[:2]) > 2 * side:
+        crop = cv2.resize(crop, [max(side, (n + 1) // 2) for n in crop.shape[1::-1]])
+    cv2.resize(crop, (side, side), target)

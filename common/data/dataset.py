@@ -1,0 +1,125 @@
+"""The one index that every source becomes: arrays, with no Python object for a sample."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ..errors import InputError
+
+MAX_SAMPLES = 200_000_000
+MAX_IMAGE_BYTES = 128 << 20
+WHOLE_FILE = -1
+_READS_IN_FLIGHT = 64
+
+Extent = tuple[str, int, int]  # file, offset, and length or WHOLE_FILE
+
+
+class BadImage(Exception):
+    """Why one sample is unusable. Whoever knows the sample adds its name."""
+
+
+class Store(Protocol):
+    """Where the samples' bytes lie."""
+
+    def extents(self, samples: np.ndarray) -> list[Extent]: ...
+
+    def unwrap(self, stored: bytes) -> memoryview:
+        """The encoded image within an extent's bytes."""
+
+    def describe(self, sample: int) -> str:
+        """Enough for a user to find the sample."""
+
+    def source_names(self) -> "Names":
+        """Each sample's original file name."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    store: Store
+    labels: np.ndarray  # int32; -1 where a record has no usable label
+    class_names: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise InputError(f"{self.path} holds no images")
+        refuse_too_many(len(self), self.path)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def class_count(self) -> int:
+        return len(self.class_names) if self.class_names else int(self.labels.max()) + 1
+
+    def read(self, samples: np.ndarray) -> list[memoryview]:
+        """The encoded images."""
+        images: list[memoryview] = []
+        for start in range(0, len(samples), _READS_IN_FLIGHT):
+            group = samples[start : start + _READS_IN_FLIGHT]
+            try:
+                images += map(self.store.unwrap, _read_extents(self.store.extents(group)))
+            except (BadImage, OSError) as error:
+                if len(group) == 1:
+                    raise self.refusal(group[0], getattr(error, "strerror", error)) from None
+                del images[start:]
+                images += (self.read(one)[0] for one in group[:, None])  # to name the culprit
+        return images
+
+    def refusal(self, sample: int, cause: object) -> InputError:
+        return InputError(f"{self.store.describe(int(sample))}: {cause}")
+
+
+class Names:
+    """Many strings in one buffer."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._bytes = bytearray()
+        self._ends = array("q", [0])
+        for name in names:
+            self.append(name)
+
+    def append(self, name: str) -> None:
+        self._bytes += os.fsencode(name)
+        self._ends.append(len(self._bytes))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return os.fsdecode(bytes(self._bytes[self._ends[index] : self._ends[index + 1]]))
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def refuse_too_many(count: int, path: Path) -> None:
+    if count > MAX_SAMPLES:
+        raise InputError(f"{path} holds more than the limit of {MAX_SAMPLES:,} images")
+
+
+def _read_extents(extents: list[Extent]) -> list[bytes]:
+    """Announces every read before the first, so that the disk serves them in parallel."""
+    with ExitStack() as stack:
+        descriptors: dict[str, int] = {}
+        reads = []
+        for path, offset, length in extents:
+            if path not in descriptors:
+                descriptors[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                stack.callback(os.close, descriptors[path])
+            descriptor = descriptors[path]
+            if length == WHOLE_FILE:
+                length = os.fstat(descriptor).st_size
+            if length > MAX_IMAGE_BYTES:
+                raise BadImage(f"its {length:,} bytes exceed the limit of {MAX_IMAGE_BYTES:,}")
+            if length:
+                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+            reads.append((descriptor, length, offset))
+        return [os.pread(*read) for read in reads]

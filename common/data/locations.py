@@ -1,0 +1,35 @@
+"""Where a data setting points, found without opening the data: the clock has not started yet."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError
+from ..files import reading
+
+_SAMPLE = Path(__file__).parent.parent / "sample"
+_EMBEDDED = {f"sample:{split}": _SAMPLE / f"{split}.rec" for split in ("train", "val")}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file, a folder or a pattern, with the companion files that the user named."""
+
+    given: Path
+    index: Path | None = None
+    labels: Path | None = None
+
+    def paths(self) -> list[Path]:
+        """One path, or the matches of a pattern. Raises if anything named is missing."""
+        path = _EMBEDDED.get(str(self.given), self.given)
+        with reading(path):
+            matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
+            for named in (matches[0] if matches else path, self.index, self.labels):
+                if named and not named.exists():
+                    raise InputError(f"{named} does not exist")
+        return matches
+
+
+def anchored(path: Path, folder: Path) -> Path:
+    """`path` as seen from `folder`. The embedded sample is the same from anywhere."""
+    return path if str(path) in _EMBEDDED else (folder / path).absolute()

@@ -1,0 +1,28 @@
+"""Decodes, crops, resizes and flips with Pillow, where DALI is not installed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from .batches import EncodedBatch
+
+
+class PillowDecoder:
+    description = "Pillow"
+
+    def __init__(self, image_size: int, threads: int) -> None:
+        self._size = (image_size, image_size)
+        self._pool = ThreadPoolExecutor(threads)
+
+    def decode(self, batch: EncodedBatch) -> np.ndarray:
+        pixels = np.empty((len(batch.images), *self._size, 3), np.uint8)
+
+        def fill(index: int) -> None:
+            image = batch.pillow_crop(index).resize(self._size, Image.Resampling.BILINEAR)
+            if batch.flips[index]:
+                image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            pixels[index] = image
+
+        list(self._pool.map(fill, range(len(pixels))))
+        return pixels

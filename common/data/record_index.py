@@ -1,0 +1,156 @@
+"""Finds the records of a .rec file and their labels. A .idx is only a hint until it is checked."""
+
+import hashlib
+import io
+import mmap
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..config import MAX_CLASSES
+from ..errors import InputError, RunError
+from ..files import reading, write_whole
+from . import recordio
+from .dataset import MAX_IMAGE_BYTES, MAX_SAMPLES, BadImage, refuse_too_many
+
+_RECORDS_A_TASK = 1024
+_READERS = 16  # cold storage serves many scattered reads at once
+_SCAN_BYTES = 8 << 20
+# In words from a record's start: magic, length, label count, scalar label, first array label.
+_FIELDS = np.array([0, 1, 2, 3, 8])
+
+
+@dataclass(frozen=True)
+class RecordIndex:
+    bounds: np.ndarray  # each record's offset, then the file's size
+    labels: np.ndarray  # -1 where a record is damaged or its label is not a class number
+    note: str | None = None
+
+
+def index_records(path: Path, idx: Path) -> RecordIndex:
+    with reading(path), path.open("rb", buffering=0) as file:
+        if file.read(4) != recordio.MAGIC_BYTES:
+            raise InputError(f"{path} is not a RecordIO file")
+        status = os.fstat(file.fileno())
+        cache = _cache_file(path, status)
+        for hint in (idx, cache):
+            bounds = _read_hint(hint, status.st_size)
+            if bounds is not None:
+                labels, exact = _inspect(file.fileno(), bounds)
+                if exact.all():
+                    return RecordIndex(bounds, labels)
+        bounds = np.append(_scan(file, path), status.st_size)
+        labels, exact = _inspect(file.fileno(), bounds)
+        if not exact.all():
+            bounds = np.union1d(bounds, _damaged_starts(file.fileno(), bounds, exact))
+            return RecordIndex(bounds, _inspect(file.fileno(), bounds)[0])
+    _remember(cache, bounds[:-1])
+    fault = "does not match" if idx.exists() else "is missing, so it cannot index"
+    return RecordIndex(bounds, labels, f"{idx} {fault} {path.name}; the index was rebuilt")
+
+
+def _read_hint(idx: Path, size: int) -> np.ndarray | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file
+            bounds = np.loadtxt(
+                idx, np.int64, usecols=-1, ndmin=1, encoding="utf-8-sig"
+            )
+    except (OSError, ValueError, OverflowError):
+        return None
+    if len(bounds) > MAX_SAMPLES:
+        return None
+    bounds.sort()
+    bounds = np.append(bounds, size)
+    in_order = bounds[0] == 0 and (bounds[1:] > bounds[:-1]).all()
+    return bounds if in_order and not np.bitwise_or.reduce(bounds[:-1]) % 4 else None
+
+
+def _inspect(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's label, and whether the record fills its bounds exactly."""
+    count = len(bounds) - 1
+    labels, exact = np.empty(count, np.int32), np.empty(count, bool)
+
+    def inspect_share(reader: int) -> None:
+        for first in range(reader * _RECORDS_A_TASK, count, _READERS * _RECORDS_A_TASK):
+            last = first + _RECORDS_A_TASK
+            labels[first:last], exact[first:last] = _inspect_run(descriptor, bounds[first : last + 1])
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(inspect_share, range(_READERS)))
+    return labels, exact
+
+
+def _inspect_run(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    base = int(bounds[0]) // mmap.PAGESIZE * mmap.PAGESIZE
+    starts, spans = bounds[:-1] - base, np.diff(bounds)
+    with mmap.mmap(descriptor, int(bounds[-1]) - base, offset=base, prot=mmap.PROT_READ) as mapped:
+        mapped.madvise(mmap.MADV_RANDOM)
+        fields = np.zeros((len(starts), len(_FIELDS)), "<u4")
+        if len(mapped) >= 4:
+            words = np.frombuffer(mapped, "<u4", len(mapped) // 4)
+            fields = words.take(starts[:, None] // 4 + _FIELDS, mode="clip")
+            del words  # a mapping cannot close under an array
+    magic, length, label_count, scalar, first = fields.T
+    values = np.where(label_count, first, scalar).view("<f4")
+    # The flag bits count as length here, so a split record is not exact yet.
+    exact = (magic == recordio.MAGIC) & (recordio.FRAME.size + (length + np.int64(3) & -4) == spans)
+    plain = exact & (label_count <= 1) & (length >= recordio.HEADER.size + 4)
+    values[~plain] = np.nan
+    for index in np.flatnonzero((magic == recordio.MAGIC) & ~plain):
+        with suppress(BadImage):
+            stored = _stored(descriptor, bounds, index)
+            exact[index] = recordio.stored_length(stored) - spans[index] in range(4)
+            values[index] = recordio.unpack(stored)[0]
+    with np.errstate(invalid="ignore"):
+        usable = (values >= 0) & (values < MAX_CLASSES) & (values == np.floor(values))
+    return np.where(usable, values, -1), exact
+
+
+def _scan(file: io.FileIO, path: Path) -> np.ndarray:
+    """The format keeps the magic number out of payloads, so each one starts a record or a part."""
+    found, count = [np.zeros(1, np.int64)], 0
+    for offset in range(4, os.fstat(file.fileno()).st_size, _SCAN_BYTES):
+        block = os.pread(file.fileno(), _SCAN_BYTES + 4, offset)
+        words = np.frombuffer(block, "<u4", len(block) // 4)
+        starts = np.flatnonzero(words[:-1] == recordio.MAGIC)
+        starts = starts[words[starts + 1] >> recordio.LENGTH_BITS <= recordio.FIRST]
+        found.append(offset + 4 * starts)
+        count += len(starts)
+        refuse_too_many(count, path)
+    return np.concatenate(found)
+
+
+def _damaged_starts(descriptor: int, bounds: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """Bytes after a sound record are a record that lost its magic number."""
+    starts = []
+    for index in np.flatnonzero(~exact):
+        with suppress(BadImage):
+            end = bounds[index] + recordio.stored_length(_stored(descriptor, bounds, index))
+            starts.append(min(end, bounds[index + 1]))
+    return np.array(starts, np.int64)
+
+
+def _stored(descriptor: int, bounds: np.ndarray, index: int) -> bytes:
+    start, end = bounds[index : index + 2].tolist()
+    return os.pread(descriptor, min(end - start, MAX_IMAGE_BYTES), start)
+
+
+def _cache_file(path: Path, status: os.stat_result) -> Path:
+    identity = f"{path.resolve()!r} {status.st_size} {status.st_mtime_ns}"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return home / "rn50" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.idx"
+
+
+def _remember(cache: Path, offsets: np.ndarray) -> None:
+    """A scan reads the whole file, so keep its result, though never in the data's folder."""
+    text = io.BytesIO()
+    for start in range(0, len(offsets), 1 << 16):
+        text.write(b"".join(b"%d\n" % n for n in offsets[start : start + (1 << 16)].tolist()))
+    with suppress(OSError, RunError):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(cache, text.getvalue())

@@ -1,0 +1,1 @@
+"""Tensor work. This is the only package that imports a framework."""

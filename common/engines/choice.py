@@ -1,0 +1,124 @@
+"""Picks the engine, device and precision before any framework is imported, then starts it."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import hardware
+from ..cluster import Cluster
+from ..config import MachineSettings
+from ..errors import InputError
+from ..hardware import Gpu
+from .protocol import Engine, Job, Placement
+
+# MXNet 1.9.1 holds machine code for sm_50 to sm_86 and no PTX. Code runs within its major version.
+_MXNET_GPU_GENERATIONS = range(5, 9)
+_FIRST_BFLOAT16_GENERATION = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The facts that the choice rests on."""
+
+    gpus: list[Gpu]
+    packages: set[str]
+    cores: int
+    cpu_bfloat16: bool
+
+    @classmethod
+    def probe(cls, settings: MachineSettings, cluster: Cluster) -> "Machine":
+        """Collective."""
+        packages = {name for name in ("mxnet", "horovod", "torch") if importlib.util.find_spec(name)}
+        gpus = [] if settings.device == "cpu" else hardware.visible_gpus()
+        installed = importlib.metadata.distributions() if gpus else ()
+        if any((each.name or "").replace("_", "-").startswith("mxnet-cu") for each in installed):
+            packages.add("mxnet-cuda")
+        return cls(gpus, packages, hardware.core_share(cluster), hardware.cpu_has_bfloat16())
+
+
+def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Placement:
+    index = _gpu_index(settings, machine.gpus, cluster)
+    gpu = None if index is None else machine.gpus[index]
+    obstacles = {
+        "mxnet": _mxnet_obstacle(settings, machine, gpu, cluster.size),
+        "torch": None if "torch" in machine.packages else _not_installed("PyTorch", "torch"),
+    }
+    engine = settings.engine or next((name for name in obstacles if not obstacles[name]), None)
+    if engine is None:
+        raise InputError(f"no engine can run: {'; '.join(filter(None, obstacles.values()))}")
+    if obstacle := obstacles[engine]:
+        raise InputError(obstacle + ("; or use --engine torch" if engine == "mxnet" else ""))
+    return Placement(
+        engine=engine,
+        gpu=index,
+        device_name=gpu.name if gpu else hardware.cpu_name(),
+        dtype=settings.dtype or _fastest_dtype(engine, gpu, machine),
+        threads=settings.threads or machine.cores,
+        compile=engine == "torch" and bool(gpu if settings.compile is None else settings.compile),
+    )
+
+
+def import_engine(placement: Placement) -> Callable[[Job], Engine]:
+    # OpenMP reads this once, as the framework loads.
+    os.environ["OMP_NUM_THREADS"] = str(placement.threads)
+    if placement.gpu is None:
+        hardware.keep_freed_memory()
+    try:
+        module = importlib.import_module(f".{placement.engine}.engine", __package__)
+    except (ImportError, OSError, AttributeError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"the {placement.engine} engine is installed but does not load ({cause}); "
+            "scripts/setup.sh installs versions that work together"
+        ) from None
+    module.check_device(placement)
+    start: Callable[[Job], Engine] = module.start
+    return start
+
+
+def _gpu_index(settings: MachineSettings, gpus: list[Gpu], cluster: Cluster) -> int | None:
+    if settings.device == "gpu" and not gpus:
+        raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
+    if settings.device == "cpu" or not gpus:
+        return None
+    if len(gpus) == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+        return 0  # Slurm shows each rank only its own GPU
+    if len(cluster.local_ranks) > len(gpus):
+        raise InputError(
+            f"{len(cluster.local_ranks)} ranks on one host need a GPU each, but it shows "
+            f"{len(gpus)}; start fewer ranks or give --device cpu"
+        )
+    return cluster.local_rank
+
+
+def _mxnet_obstacle(
+    settings: MachineSettings, machine: Machine, gpu: Gpu | None, ranks: int
+) -> str | None:
+    if gpu and gpu.capability[0] not in _MXNET_GPU_GENERATIONS:
+        major, minor = gpu.capability
+        return f"MXNet has no code for the {gpu.name} (sm_{major}{minor})"
+    if "mxnet" not in machine.packages:
+        return _not_installed("MXNet", "mxnet") + " on Python 3.11"
+    if gpu and "mxnet-cuda" not in machine.packages:
+        return "this MXNet is a CPU build: install mxnet-cu112 or give --device cpu"
+    if ranks > 1 and "horovod" not in machine.packages:
+        return "MXNet needs Horovod for more than one rank: scripts/setup.sh builds it"
+    if settings.dtype == "bfloat16":
+        return "MXNet cannot train in bfloat16: give another --dtype"
+    if settings.compile:
+        return "MXNet has no compiler: leave out --compile"
+    return None
+
+
+def _not_installed(name: str, extra: str) -> str:
+    return f"{name} is not installed: install rn50 with its [{extra}] extra"
+
+
+def _fastest_dtype(engine: str, gpu: Gpu | None, machine: Machine) -> str:
+    if gpu is None:
+        return "bfloat16" if engine == "torch" and machine.cpu_bfloat16 else "float32"
+    modern = gpu.capability[0] >= _FIRST_BFLOAT16_GENERATION
+    return "bfloat16" if engine == "torch" and modern else "float16"

@@ -1,0 +1,148 @@
+"""Binds the symbol and runs it. Calls only queue work, so the host stays a step ahead."""
+
+import ctypes
+from collections import deque
+from collections.abc import Collection
+from functools import partial
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+from mxnet.ndarray import NDArray
+
+from ...errors import InputError
+from ...resnet import PIXEL_MEAN, PIXEL_STD, State, is_matrix
+from ..protocol import Images, Job, Placement, Totals
+from .allreduce import GradientAverager
+from .optimizer import Arrays, Optimizer, flat_views, keep_if
+from .symbol import Builder
+
+
+def check_device(placement: Placement) -> None:
+    if placement.gpu is not None and not mx.runtime.Features().is_enabled("CUDNN"):
+        raise InputError("this MXNet was built without cuDNN; use --engine torch or --device cpu")
+
+
+def start(job: Job) -> "MxnetEngine":
+    return MxnetEngine(job)
+
+
+class MxnetEngine:
+    def __init__(self, job: Job) -> None:
+        placement, network = job.placement, job.network
+        on_gpu = placement.gpu is not None
+        context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
+        builder = Builder(network, placement.dtype, on_gpu)
+        self._channels_last = builder.layout == "NHWC"
+        self._weights = {
+            name: nd.zeros(self._stored_shape(shape), context, placement.dtype)
+            if is_matrix(shape)
+            else nd.zeros(shape, context)
+            for name, shape in network.parameters.items()
+        }
+        self._images = nd.zeros(job.image_shape, context, "uint8")
+        self._labels = nd.zeros(job.batch_size, context)
+        # Filling a buffer waits for its last reader, so two take turns.
+        self._staging = deque((self._images.copy(), self._labels.copy()) for _ in range(2))
+        self._all_statistics, statistics = flat_views(network.statistics, self._images)
+        self._totals = nd.zeros(3, context)
+        self._state = self._weights | statistics
+        arguments = self._weights | {
+            "images": self._images,
+            "pixel_mean": nd.array([[[PIXEL_MEAN]]], context),
+            "pixel_std": nd.array([[[PIXEL_STD]]], context),
+        }
+        self._averager = self._trainer = None
+        if job.update:
+            gradients = {name: weight.zeros_like() for name, weight in self._weights.items()}
+            self._optimizer = Optimizer(job.update, self._weights, gradients)
+            self._state |= self._optimizer_state()
+            extra = {"labels": self._labels, "loss_scale": self._optimizer.counters["loss_scale"]}
+            loss = builder.loss(job.update.label_smoothing, job.batch_size)
+            self._trainer = loss.bind(context, arguments | extra, gradients, aux_states=statistics)
+            if job.cluster.size > 1:
+                self._averager = GradientAverager(list(gradients.values()), job.cluster, on_gpu)
+        self._bind_predictor = partial(
+            builder.logits().bind, context, arguments, aux_states=statistics
+        )
+        self._predictor = self._bind_predictor()
+        precision = placement.dtype
+        if builder.compute_dtype != precision:
+            precision += f" weights with {builder.compute_dtype} arithmetic"
+        self.description = ", ".join(
+            [f"MXNet {mx.__version__}", precision, builder.layout]
+            + (["Horovod"] if self._averager else [])
+        )
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        assert self._trainer
+        self._feed(images, labels)
+        statistics = self._all_statistics.copy() if self._optimizer.scaled else None
+        _, loss = self._trainer.forward(is_train=True)
+        self._trainer.backward()
+        if self._averager:
+            self._averager.queue()
+        applied = self._optimizer.step(lr)
+        if statistics is not None:
+            keep_if(applied, self._all_statistics, statistics)
+        loss = nd.where(applied, loss, applied)
+        self._totals += nd.concat(loss, applied * int((labels >= 0).sum()), 1 - applied, dim=0)
+
+    def take_totals(self) -> Totals:
+        nd.waitall()
+        loss, samples, skipped = self._totals.asnumpy()
+        self._totals[:] = 0
+        return Totals(float(loss), int(samples), int(skipped))
+
+    def logits(self, images: Images) -> np.ndarray:
+        self._feed(images)
+        logits: np.ndarray = self._predictor.forward(is_train=False)[0].asnumpy()
+        return logits
+
+    def state(self, names: Collection[str] | None = None) -> State:
+        state = {}
+        for name in self._state if names is None else names:
+            value = self._state[name].asnumpy().astype(np.float32, copy=False)
+            if self._channels_last and value.ndim == 4:
+                value = np.ascontiguousarray(value.transpose(0, 3, 1, 2))
+            state[name] = value
+        return state
+
+    def load_state(self, state: State) -> None:
+        for name, value in state.items():
+            if self._channels_last and value.ndim == 4:
+                value = value.transpose(0, 2, 3, 1)
+            self._state[name][:] = value
+            if self._weights.get(name, self._state[name]) is not self._state[name]:
+                self._weights[name][:] = value
+        if self._images.context.device_type == "cpu":
+            # MKL-DNN folds BN into the convolutions once, and would miss new statistics.
+            self._predictor = self._bind_predictor()
+
+    def _optimizer_state(self) -> Arrays:
+        slots = self._optimizer.slots.items()
+        buffers = {f"{slot}/{name}": view for slot, views in slots for name, view in views.items()}
+        return self._optimizer.masters | buffers | self._optimizer.counters
+
+    def _stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (shape[0], *shape[2:], shape[1]) if self._channels_last else shape
+
+    def _feed(self, images: Images, labels: np.ndarray | None = None) -> None:
+        self._staging.rotate()
+        staged_images, staged_labels = self._staging[0]
+        if isinstance(images, np.ndarray):
+            staged_images[:] = images
+        else:
+            images.copy_to_external(_writable_address(staged_images))
+        staged_images.copyto(self._images)
+        if labels is not None:
+            staged_labels[:] = labels
+            staged_labels.copyto(self._labels)
+
+
+def _writable_address(array: NDArray) -> ctypes.c_void_p:
+    """MXNet's Python side offers neither the wait nor the address."""
+    address = ctypes.c_void_p()
+    mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))
+    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address

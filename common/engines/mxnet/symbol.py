@@ -1,0 +1,84 @@
+"""The architecture table as an MXNet symbol, from uint8 pixels to logits and loss."""
+
+from dataclasses import dataclass
+
+from mxnet import sym
+from mxnet.symbol import Symbol
+
+from ...resnet import BN_DECAY, BN_EPSILON, Block, ConvNorm, Network
+
+
+@dataclass(frozen=True)
+class Builder:
+    network: Network
+    dtype: str
+    on_gpu: bool
+
+    @property
+    def layout(self) -> str:
+        """Tensor cores want NHWC, which MXNet offers only through cuDNN."""
+        return "NHWC" if self.on_gpu and self.dtype == "float16" else "NCHW"
+
+    @property
+    def compute_dtype(self) -> str:
+        """The CPU has no fp16 convolution, so there only weights and gradients are fp16."""
+        return self.dtype if self.on_gpu else "float32"
+
+    def logits(self) -> Symbol:
+        x = sym.cast(sym.var("images", dtype="uint8"), dtype="float32")
+        x = sym.broadcast_div(sym.broadcast_sub(x, sym.var("pixel_mean")), sym.var("pixel_std"))
+        if self.layout == "NCHW":
+            x = sym.transpose(x, axes=(0, 3, 1, 2))
+        x = sym.Activation(self._conv_norm(self._cast(x, "float32"), self.network.stem), "relu")
+        x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
+        for block in self.network.blocks:
+            x = self._block(x, block)
+        x = sym.Pooling(x, (1, 1), "avg", global_pool=True, layout=self.layout)
+        bias = self._cast(sym.var("fc.bias", dtype="float32"), "float32")
+        x = sym.FullyConnected(x, self._matrix("fc.weight"), bias, num_hidden=self.network.classes)
+        return sym.cast(x, dtype="float32")
+
+    def loss(self, smoothing: float, batch_size: int) -> Symbol:
+        """Outputs the scaled mean loss, to differentiate, and the plain summed loss."""
+        classes, labels = self.network.classes, sym.var("labels", dtype="float32")
+        spread = smoothing / classes
+        targets = sym.one_hot(labels, classes, on_value=1 - smoothing + spread, off_value=spread)
+        losses = -sym.sum(targets * sym.log_softmax(self.logits()), axis=1)
+        total = sym.sum(losses * (labels >= 0))
+        scaled = total * sym.var("loss_scale") / batch_size
+        return sym.Group([sym.make_loss(scaled), sym.stop_gradient(total)])
+
+    def _block(self, x: Symbol, block: Block) -> Symbol:
+        y = sym.Activation(self._conv_norm(x, block.first), "relu")
+        y = sym.Activation(self._conv_norm(y, block.middle), "relu")
+        shortcut = self._conv_norm(x, block.shortcut) if block.shortcut else x
+        return sym.Activation(self._conv_norm(y, block.last) + shortcut, "relu")
+
+    def _conv_norm(self, x: Symbol, unit: ConvNorm) -> Symbol:
+        x = sym.Convolution(
+            x,
+            self._matrix(f"{unit.conv}.weight"),
+            kernel=(unit.kernel,) * 2,
+            stride=(unit.stride,) * 2,
+            pad=(unit.padding,) * 2,
+            num_filter=unit.outputs,
+            no_bias=True,
+            layout=self.layout,
+            name=unit.conv,
+        )
+        parts = ("weight", "bias", "running_mean", "running_var")
+        return sym.BatchNorm(
+            x,
+            *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in parts),
+            eps=BN_EPSILON,
+            momentum=BN_DECAY,
+            fix_gamma=False,
+            axis=self.layout.index("C"),
+            name=unit.norm,
+        )
+
+    def _matrix(self, name: str) -> Symbol:
+        return self._cast(sym.var(name, dtype=self.dtype), self.dtype)
+
+    def _cast(self, x: Symbol, dtype: str) -> Symbol:
+        return x if dtype == self.compute_dtype else sym.cast(x, dtype=self.compute_dtype)

@@ -1,0 +1,72 @@
+"""What the driver asks of an engine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..cluster import Cluster
+from ..config import UpdateSettings
+from ..resnet import Network, State
+
+# uint8 pixels, batch x height x width x RGB: a NumPy array, or a DALI tensor list on the GPU.
+Images = Any
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how one rank computes."""
+
+    engine: str
+    gpu: int | None
+    device_name: str
+    dtype: str
+    threads: int
+    compile: bool = False
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else "gpu"
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    image_size: int
+    batch_size: int
+    placement: Placement
+    cluster: Cluster
+    update: UpdateSettings | None = None  # None builds an engine that only predicts
+
+    @property
+    def image_shape(self) -> tuple[int, int, int, int]:
+        return (self.batch_size, self.image_size, self.image_size, 3)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """This rank's steps since the last report. A skipped step adds no loss and no samples."""
+
+    loss: float
+    samples: int
+    skipped_steps: int
+
+
+class Engine(Protocol):
+    description: str
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        """Queue one update from the mean gradient of all ranks. A label of -1 adds no loss."""
+
+    def take_totals(self) -> Totals:
+        """Wait for the queued steps, and report them."""
+
+    def logits(self, images: Images) -> np.ndarray:
+        """Predict with the running BN statistics."""
+
+    def state(self, names: Collection[str] | None = None) -> State:
+        """fp32 copies of weights, statistics and optimizer state, the same on both engines."""
+
+    def load_state(self, state: State) -> None:
+        """Overwrite the named tensors and leave the rest."""

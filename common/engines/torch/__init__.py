@@ -1,0 +1,1 @@
+"""The PyTorch engine, for the GPUs that MXNet has no code for."""

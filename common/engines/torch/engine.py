@@ -1,0 +1,139 @@
+"""Runs the module. On a GPU, calls only queue work, so the host stays a step ahead."""
+
+import ctypes
+from collections import deque
+from collections.abc import Callable, Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...errors import InputError
+from ...resnet import State
+from ..protocol import Images, Job, Placement, Totals
+from .allreduce import data_parallel
+from .model import ResNet
+from .optimizer import Optimizer
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def check_device(placement: Placement) -> None:
+    if placement.gpu is not None and not torch.cuda.is_available():
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits "
+            "the driver, or give --device cpu"
+        )
+
+
+def start(job: Job) -> "TorchEngine":
+    return TorchEngine(job)
+
+
+class TorchEngine:
+    def __init__(self, job: Job) -> None:
+        placement = job.placement
+        self._job = job
+        self._device = torch.device("cpu" if placement.gpu is None else f"cuda:{placement.gpu}")
+        torch.set_num_threads(placement.threads)
+        if placement.gpu is not None:
+            torch.cuda.set_device(self._device)
+            torch.backends.cudnn.benchmark = True
+            self._staging = deque(
+                (torch.empty(job.image_shape, dtype=torch.uint8, device="cuda"), torch.cuda.Event())
+                for _ in range(2)
+            )
+        self._model = ResNet(job.network, getattr(torch, placement.dtype), self._device)
+        self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
+        statistics = {name: self._model.get_buffer(name) for name in job.network.statistics}
+        self._statistics = list(statistics.values())
+        self._state = self._weights | statistics
+        self._totals = torch.zeros(3, device=self._device)
+        self._predict: Forward = self._model
+        self._forward: Forward = self._model
+        notes = [f"PyTorch {torch.__version__}", placement.dtype, "channels-last"]
+        if job.update:
+            self._optimizer = Optimizer(job.update, self._weights)
+            self._state |= self._optimizer.masters | self._optimizer.counters
+            for slot, buffers in self._optimizer.slots.items():
+                self._state |= {f"{slot}/{name}": buffer for name, buffer in buffers.items()}
+            if job.cluster.size > 1:
+                self._forward = data_parallel(self._model, job.cluster, self._device)
+                notes.append(torch.distributed.get_backend().upper())
+        if placement.compile:
+            # Given the DDP wrapper, the compiler splits the graph at each bucket to keep the overlap.
+            self._forward = torch.compile(self._forward, dynamic=False)
+            self._predict = torch.compile(self._predict, dynamic=False)
+            notes.append("compiled")
+        self.description = ", ".join(notes)
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        assert self._job.update
+        optimizer = self._optimizer
+        statistics = torch.cat(self._statistics) if optimizer.scaled else None
+        self._set_training(True)
+        loss = functional.cross_entropy(
+            self._forward(self._images_on_device(images)),
+            self._on_device(labels.astype(np.int64)),
+            ignore_index=-1,
+            reduction="sum",
+            label_smoothing=self._job.update.label_smoothing,
+        )
+        (loss * optimizer.counters["loss_scale"] / len(labels)).backward()
+        applied = optimizer.step(lr)
+        for weight in self._weights.values():
+            weight.grad = None
+        if statistics is not None:
+            kept = torch.cat(self._statistics).where(applied > 0, statistics)
+            torch._foreach_copy_(self._statistics, kept.split([len(s) for s in self._statistics]))
+        loss = loss.detach().where(applied > 0, 0)
+        self._totals += torch.cat((loss, applied * int((labels >= 0).sum()), 1 - applied))
+
+    def take_totals(self) -> Totals:
+        loss, samples, skipped = self._totals.tolist()
+        self._totals.zero_()
+        return Totals(loss, int(samples), int(skipped))
+
+    @torch.no_grad()
+    def logits(self, images: Images) -> np.ndarray:
+        self._set_training(False)
+        return self._predict(self._images_on_device(images)).cpu().numpy()
+
+    def state(self, names: Collection[str] | None = None) -> State:
+        return {
+            name: self._state[name]
+            .detach()
+            .to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+            .numpy()
+            for name in (self._state if names is None else names)
+        }
+
+    @torch.no_grad()
+    def load_state(self, state: State) -> None:
+        for name, value in state.items():
+            self._state[name].copy_(torch.tensor(value))
+            if name in self._weights:
+                self._weights[name].copy_(self._state[name])
+
+    def _set_training(self, training: bool) -> None:
+        if self._model.training != training:
+            self._model.train(training)
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _images_on_device(self, images: Images) -> Tensor:
+        if isinstance(images, np.ndarray):
+            return self._on_device(images)
+        # DALI copies on a stream of its own, so it must not fill a buffer that is still being read.
+        self._staging.rotate()
+        buffer, free = self._staging[0]
+        free.synchronize()
+        images.copy_to_external(ctypes.c_void_p(buffer.data_ptr()))
+        copy = buffer.clone()
+        free.record()
+        return copy

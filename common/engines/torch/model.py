@@ -1,0 +1,61 @@
+"""The architecture table as an `nn.Module` with torchvision's parameter names."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, ConvNorm, Network
+
+
+class BatchNorm(nn.BatchNorm2d):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, eps=BN_EPSILON, momentum=1 - BN_DECAY)
+        self.num_batches_tracked = None  # unused with a fixed momentum, yet a kernel a step
+
+
+class ResNet(nn.Module):
+    """Takes uint8 NHWC pixels and gives fp32 logits. Its weights start uninitialised."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, network: Network, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.network, self.dtype = network, dtype
+        self._layers: dict[str, nn.Module] = {}
+        with torch.device("meta"):
+            for unit in network.units:
+                shape = (unit.inputs, unit.outputs, unit.kernel, unit.stride, unit.padding)
+                self._add(unit.conv, nn.Conv2d(*shape, bias=False, dtype=dtype))
+                self._add(unit.norm, BatchNorm(unit.outputs))
+            self.fc = nn.Linear(network.features, network.classes)
+            self.fc.weight = nn.Parameter(self.fc.weight.to(dtype))
+        self.to(memory_format=torch.channels_last).to_empty(device=device)  # type: ignore[call-overload]
+        for name, values in (("pixel_mean", PIXEL_MEAN), ("pixel_std", PIXEL_STD)):
+            self.register_buffer(name, torch.tensor(values, device=device), persistent=False)
+        self._stem, self._blocks = network.stem, network.blocks
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = ((images - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2)
+        x = functional.max_pool2d(self._conv_norm(x, self._stem).relu_(), 3, stride=2, padding=1)
+        for block in self._blocks:
+            y = self._conv_norm(x, block.first).relu_()
+            y = self._conv_norm(y, block.middle).relu_()
+            y = self._conv_norm(y, block.last)
+            x = y.add_(self._conv_norm(x, block.shortcut) if block.shortcut else x).relu_()
+        features = functional.adaptive_avg_pool2d(x, 1).flatten(1)
+        return functional.linear(features, self.fc.weight).float() + self.fc.bias
+
+    def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
+        normalised: Tensor = self._layers[unit.norm](self._layers[unit.conv](x))
+        return normalised
+
+    def _add(self, name: str, layer: nn.Module) -> None:
+        *path, leaf = name.split(".")
+        parent: nn.Module = self
+        for part in path:
+            if not hasattr(parent, part):
+                parent.add_module(part, nn.Module())
+            parent = parent.get_submodule(part)
+        parent.add_module(leaf, layer)
+        self._layers[name] = layer

@@ -1,0 +1,124 @@
+"""LARS, SGD and AdamW with fp32 masters, in a dozen kernels for all tensors and no host sync."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...config import UpdateSettings
+from ...resnet import is_matrix
+from .. import update_rule
+
+Tensors = dict[str, Tensor]
+
+_ROW = 256
+
+
+class Table:
+    """All tensors in one fp32 buffer. Each takes whole rows, so a column of per-tensor factors
+    broadcasts over them all in one kernel."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.row_counts = [math.ceil(tensor.numel() / _ROW) for tensor in tensors.values()]
+        device = next(iter(tensors.values())).device
+        self.rows = torch.zeros(sum(self.row_counts), _ROW, device=device)
+        parts = zip(tensors.items(), self.rows.split(self.row_counts), strict=True)
+        self.views = {name: part.as_strided(t.shape, t.stride()) for (name, t), part in parts}
+
+    def norms(self) -> Tensor:
+        return torch.stack(torch._foreach_norm(list(self.views.values())))
+
+
+class Optimizer:
+    """Updates `weights` in place from their `.grad`. fp16 weights turn on loss scaling."""
+
+    def __init__(self, settings: UpdateSettings, weights: Tensors) -> None:
+        self._settings = settings
+        # Matrices first, so that the tensors that decay are one run of rows.
+        self._weights = dict(sorted(weights.items(), key=lambda item: not is_matrix(item[1].shape)))
+        self._halves = [name for name, w in weights.items() if w.dtype != torch.float32]
+        self._singles = [name for name, w in weights.items() if w.dtype == torch.float32]
+        self.scaled = any(weight.dtype == torch.float16 for weight in weights.values())
+        self._masters, self._gradients = Table(self._weights), Table(self._weights)
+        self._slots = {slot: Table(self._weights) for slot in update_rule.slot_names(settings)}
+        self.masters = self._masters.views
+        self.slots = {slot: table.views for slot, table in self._slots.items()}
+        for name, weight in weights.items():
+            self.masters[name].copy_(weight.detach())
+            if name in self._singles:
+                weight.data = self.masters[name]
+        device = self._masters.rows.device
+        counters = update_rule.initial_counters(self.scaled)
+        self.counters = {name: torch.tensor([v], device=device) for name, v in counters.items()}
+        shapes = [weight.shape for weight in self._weights.values()]
+        decays = [update_rule.weight_decay(settings, shape) for shape in shapes]
+        self._decays = torch.tensor(decays, device=device)
+        self._trusted = torch.tensor([is_matrix(shape) for shape in shapes], device=device)
+        row_counts = torch.tensor(self._masters.row_counts, device=device)
+        self._tensor_of_row = torch.repeat_interleave(row_counts).unsqueeze(1)
+        self._matrix_rows = int(row_counts[self._trusted].sum())
+        self._one = torch.ones(1, device=device)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        """Queue an update. Returns a device-side flag: 1 if applied, 0 if it overflowed."""
+        gradients = {name: w.grad for name, w in self._weights.items() if w.grad is not None}
+        _copy(self._gradients.views, gradients, self._halves)
+        _copy(self._gradients.views, gradients, self._singles)
+        norms, applied = self._gradients.norms(), self._one
+        if self.scaled:
+            finite = norms.norm().isfinite()
+            applied, norms = applied * finite, norms.where(finite, 1)
+            self._gradients.rows.nan_to_num_(0, 0, 0)  # a rate of zero would not cancel a NaN
+        scale = self.counters["loss_scale"]
+        factor = update_rule.gradient_factor(self._settings, norms.norm(), scale)
+        if self._settings.optimizer == "adamw":
+            self._adamw(lr, factor, applied)
+        else:
+            self._momentum_step(lr, norms * factor, factor, applied)
+        _copy(self._weights, self.masters, self._halves)
+        update_rule.count_step(self.counters, applied, lr, self.scaled)
+        return applied
+
+    def _momentum_step(self, lr: float, norms: Tensor, factor: Tensor, applied: Tensor) -> None:
+        settings, masters, history = self._settings, self._masters.rows, self._slots["momentum"].rows
+        rates = (applied * -lr).expand_as(norms)
+        if settings.optimizer == "lars":
+            weight_norms = self._masters.norms()
+            trust = settings.lars_eta * weight_norms / (norms + self._decays * weight_norms)
+            rates = rates * trust.where(self._trusted & (weight_norms > 0) & (norms > 0), 1)
+        momentum = update_rule.momentum(settings, lr, self.counters["previous_lr"])
+        history.mul_(applied * momentum + (1 - applied))
+        history.addcmul_(self._gradients.rows, (rates * factor)[self._tensor_of_row])
+        history.addcmul_(masters, (rates * self._decays)[self._tensor_of_row])
+        masters.addcmul_(history, applied)
+
+    def _adamw(self, lr: float, factor: Tensor, applied: Tensor) -> None:
+        settings = self._settings
+        self._gradients.rows.mul_(factor)
+        tables = (self._masters, self._gradients, self._slots["mean"], self._slots["variance"])
+        edge = self._matrix_rows
+        for rows, decay in ((slice(edge), settings.wd), (slice(edge, None), 0.0)):
+            masters, gradients, means, variances = (table.rows[rows] for table in tables)
+            torch._fused_adamw_(
+                [masters],
+                [gradients],
+                [means],
+                [variances],
+                [],
+                [self.counters["applied_steps"][0] + 1],
+                lr=lr,
+                beta1=settings.mom,
+                beta2=settings.adam_beta2,
+                weight_decay=decay,
+                eps=settings.adam_epsilon,
+                amsgrad=False,
+                maximize=False,
+                found_inf=1 - applied[0],
+            )
+
+
+def _copy(targets: Tensors, sources: Tensors, names: list[str]) -> None:
+    """One kernel, provided that each side holds a single type."""
+    if names:
+        torch._foreach_copy_([targets[name] for name in names], [sources[name] for name in names])

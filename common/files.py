@@ -1,0 +1,51 @@
+"""Reading and writing files so that a failure names the file and leaves nothing half made."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .errors import InputError, RunError
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def refuse_above(path: Path, limit_bytes: int) -> None:
+    if path.stat().st_size > limit_bytes:
+        raise InputError(f"{path} is larger than the limit of {limit_bytes:,} bytes")
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    with reading(path):
+        refuse_above(path, limit_bytes)
+        return path.read_text(encoding="utf-8-sig")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see the complete file or none of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

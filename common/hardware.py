@@ -1,0 +1,84 @@
+"""What this machine offers a rank, found without importing a framework."""
+
+import ctypes
+import math
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cluster import Cluster
+
+_CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
+_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+
+
+def visible_gpus() -> list[Gpu]:
+    """Ask the CUDA driver, which unlike NVML obeys CUDA_VISIBLE_DEVICES."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    gpus = []
+    for index in range(count.value):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        cuda.cuDeviceGet(ctypes.byref(device), index)
+        cuda.cuDeviceGetName(name, len(name), device)
+        cuda.cuDeviceGetAttribute(ctypes.byref(major), _CUDA_CAPABILITY_MAJOR, device)
+        cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_CAPABILITY_MINOR, device)
+        gpus.append(Gpu(name.value.decode(), (major.value, minor.value)))
+    return gpus
+
+
+def cpu_has_bfloat16() -> bool:
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_fact("flags").split())
+
+
+def cpu_name() -> str:
+    return _cpu_fact("model name") or platform.machine()
+
+
+def core_share(cluster: Cluster) -> int:
+    """The physical cores this rank may use, shared with its neighbours. Collective."""
+    mine = os.sched_getaffinity(0)
+    masks = cluster.gather(mine)
+    rivals = sum(1 for rank in cluster.local_ranks if masks[rank] & mine)
+    cores = len({_core_of(cpu) for cpu in mine})
+    return max(1, int(min(cores / rivals, _container_cpu_limit() / len(cluster.local_ranks))))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning activations to the kernel, only to fault them in again next step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MALLOC_MMAP_MAX, 0)
+    libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
+
+
+def _cpu_fact(key: str) -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        name, _, value = line.partition(":")
+        if name.strip() == key:
+            return value.strip()
+    return ""
+
+
+def _core_of(cpu: int) -> str:
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.read_text() if siblings.exists() else str(cpu)
+
+
+def _container_cpu_limit() -> float:
+    """`docker run --cpus` sets a quota and leaves every core visible."""
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return math.inf if quota == "max" else int(quota) / int(period)

@@ -1,0 +1,102 @@
+"""The MLPerf log, `result.txt`, for rule set 4.0.0."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.mllog.mllog import MLLogger
+
+from ..config import POLYNOMIAL, TrainSettings
+from ..schedule import POLYNOMIAL_POWER
+
+
+class MlperfLog:
+    """Holds events back until `publish`: the division must come first in the file, yet it depends
+    on the data, which nothing may open before the clock starts."""
+
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._write_line = write_line
+        self._held: list[str] | None = []
+        self._created_ms = _now_ms()
+        self._logger = MLLogger(_LineLogger(self._emit), root_dir=str(Path(__file__).parents[2]))
+
+    def start(self, key: str, **metadata: Any) -> float:
+        """Returns the logged time, in seconds."""
+        return self._log(self._logger.start, key, None, metadata)
+
+    def end(self, key: str, **metadata: Any) -> float:
+        return self._log(self._logger.end, key, None, metadata)
+
+    def event(self, key: str, value: Any, **metadata: Any) -> float:
+        return self._log(self._logger.event, key, value, metadata)
+
+    def publish(self, settings: TrainSettings, closed: bool) -> None:
+        held, self._held = self._held or [], None
+        for key, value in {
+            "submission_benchmark": "resnet",
+            "submission_org": settings.submission_org,
+            "submission_division": "closed" if closed else "open",
+            "submission_status": settings.submission_status,
+            "submission_platform": settings.submission_platform,
+            "cache_clear": False,  # rn50 itself drops no cache
+        }.items():
+            self._logger.event(key, value, time_ms=self._created_ms)
+        for line in held:
+            self._write_line(line)
+
+    def hyperparameters(
+        self, settings: TrainSettings, batch_size: int, ranks: int, steps_per_epoch: int
+    ) -> None:
+        name = settings.optimizer
+        values: dict[str, Any] = {
+            "seed": settings.seed,
+            "global_batch_size": batch_size * ranks,
+            "gradient_accumulation_steps": 1,
+            "model_bn_span": batch_size,
+            "opt_name": name,
+            f"{name}_opt_base_learning_rate": settings.lr,
+            f"{name}_opt_momentum": settings.mom,
+            f"{name}_opt_weight_decay": settings.wd,
+        }
+        if name == "lars":
+            values["lars_epsilon"] = 0
+            values["lars_opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
+        else:
+            values["opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
+        if settings.lr_step_epochs == POLYNOMIAL:
+            values[f"{name}_opt_end_learning_rate"] = settings.end_lr
+            values[f"{name}_opt_learning_rate_decay_poly_power"] = POLYNOMIAL_POWER
+            values[f"{name}_opt_learning_rate_decay_steps"] = settings.num_epochs * steps_per_epoch
+        else:
+            values["opt_learning_rate_decay_boundary_epochs"] = settings.lr_drop_epochs
+            values["opt_learning_rate_decay_factor"] = settings.lr_factor
+        for key, value in values.items():
+            self.event(key, value)
+
+    def _log(
+        self, method: Callable[..., None], key: str, value: Any, metadata: dict[str, Any]
+    ) -> float:
+        now = _now_ms()
+        method(key, value, metadata, time_ms=now, stack_offset=3)
+        return now / 1000
+
+    def _emit(self, line: str) -> None:
+        if self._held is None:
+            self._write_line(line)
+        else:
+            self._held.append(line)
+
+
+class _LineLogger(logging.Logger):
+    def __init__(self, emit: Callable[[str], None]) -> None:
+        super().__init__("mllog")
+        self._emit = emit
+
+    def handle(self, record: logging.LogRecord) -> None:
+        self._emit(record.getMessage())
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

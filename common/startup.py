@@ -1,0 +1,84 @@
+"""What `train` and `eval` do before any tensor exists: quick checks, then the slow imports."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .cluster import Cluster
+from .config import EvalSettings, TrainSettings, UpdateSettings
+from .data.loader import Decoder, choose_decoder, make_decoder
+from .data.locations import Location
+from .engines.choice import Machine, import_engine, place
+from .engines.protocol import Engine, Job, Placement
+from .errors import InputError
+from .resnet import Network, State
+
+# Data-parallel buckets settle in the second step, and the third runs as all later ones will.
+_WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Rig:
+    """One rank's checked choices, from which its engine and decoders are made."""
+
+    settings: TrainSettings | EvalSettings
+    cluster: Cluster
+    placement: Placement
+    batch_size: int
+    cores: int
+
+    @classmethod
+    def check(
+        cls, settings: TrainSettings | EvalSettings, cluster: Cluster, data: Iterable[Location]
+    ) -> "Rig":
+        """Collective."""
+        machine = Machine.probe(settings, cluster)
+        with cluster.agreement():
+            for location in data:
+                location.paths()
+            batch_size = settings.rank_batch_size(cluster.size)
+            choose_decoder(settings)
+            placement = place(settings, machine, cluster)
+        choices = cluster.gather(f"{placement.engine} in {placement.dtype} on {placement.device}")
+        with cluster.agreement():
+            if len(set(choices)) > 1:
+                raise InputError(
+                    f"the ranks chose {' and '.join(sorted(set(choices)))}; "
+                    "give --engine, --dtype and --device"
+                )
+        return cls(settings, cluster, placement, batch_size, machine.cores)
+
+    def import_framework(self) -> None:
+        """Collective."""
+        with self.cluster.agreement():
+            import_engine(self.placement)
+
+    def decoder(self) -> Decoder:
+        return make_decoder(self.settings, self.batch_size, self.cores, self.placement.gpu)
+
+    def engine(self, network: Network, state: State, update: UpdateSettings | None) -> Engine:
+        """Collective."""
+        size = self.settings.image_size
+        job = Job(network, size, self.batch_size, self.placement, self.cluster, update)
+        engine = import_engine(self.placement)(job)
+        engine.load_state(state)
+        return engine
+
+    def warm_up(self, engine: Engine) -> None:
+        """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
+        state = engine.state()
+        size = self.settings.image_size
+        images = np.random.default_rng(0).integers(0, 256, (self.batch_size, size, size, 3), np.uint8)
+        for _ in range(_WARM_UP_STEPS):
+            engine.train_step(images, np.zeros(self.batch_size, np.int32), lr=1e-6)
+        engine.logits(images)
+        engine.take_totals()
+        engine.load_state(state)
+
+    def describe(self, engine: Engine, decoder: Decoder) -> str:
+        placement = self.placement
+        return (
+            f"Engine {placement.engine}: {engine.description}; {self.cluster.size} rank(s) of "
+            f"{placement.threads} thread(s) on {placement.device_name}; input by {decoder.description}"
+        )
