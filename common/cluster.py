@@ -89,6 +89,11 @@ class Cluster:
                 found.on_every_rank = True
                 raise found
 
+    def refuse_ranks(self, command: str) -> None:
+        with self.agreement():
+            if self.size > 1:
+                raise InputError(f"rn50 {command} uses every core itself; run it without mpirun")
+
     def abort(self, status: int) -> NoReturn:
         """End every rank now, since the others may be waiting for this one."""
         sys.stdout.flush()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from .data.locations import Location
 from .errors import InputError
 from .options import flag, option
 
@@ -15,20 +16,17 @@ MAX_CLASSES = 1 << 20
 # A later layer of settings that gives one of a pair drops the other.
 ALTERNATIVES = (("batch_size", "global_batch_size"),)
 
-settings_group = dataclass(frozen=True, kw_only=True)
-
 
 class Settings:
     def __post_init__(self) -> None:
         """Refuse values that are impossible together. Groups extend this."""
 
-    def require(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is None:
-                raise InputError(f"{flag(name)} is required")
+    def require(self, name: str) -> None:
+        if getattr(self, name) is None:
+            raise InputError(f"{flag(name)} is required")
 
 
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class MachineSettings(Settings):
     """Engine and device"""
 
@@ -45,7 +43,7 @@ class MachineSettings(Settings):
     compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
 
 
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class InputSettings(Settings):
     """Input pipeline"""
 
@@ -95,7 +93,7 @@ class InputSettings(Settings):
         return self.global_batch_size // ranks
 
 
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class TrainingDataSettings(Settings):
     """Training data"""
 
@@ -110,11 +108,21 @@ class TrainingDataSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.require("data_train")
         if self.min_random_area > self.max_random_area:
             raise InputError("--min-random-area is larger than --max-random-area")
 
+    @property
+    def training_data(self) -> Location:
+        assert self.data_train
+        return Location(self.data_train, self.data_train_idx, self.data_train_labels)
 
-@settings_group
+    @property
+    def crop_areas(self) -> tuple[float, float]:
+        return self.min_random_area, self.max_random_area
+
+
+@dataclass(frozen=True, kw_only=True)
 class ValidationDataSettings(Settings):
     """Validation data"""
 
@@ -122,8 +130,17 @@ class ValidationDataSettings(Settings):
     data_val_idx: Path | None = option(None, "its .idx file, if not beside the .rec")
     data_val_labels: Path | None = option(None, "its label file, if it is a flat folder")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("data_val")
 
-@settings_group
+    @property
+    def validation_data(self) -> Location:
+        assert self.data_val
+        return Location(self.data_val, self.data_val_idx, self.data_val_labels)
+
+
+@dataclass(frozen=True, kw_only=True)
 class UpdateSettings(Settings):
     """Loss and optimizer"""
 
@@ -145,7 +162,7 @@ class UpdateSettings(Settings):
             raise InputError("--lars-eta must be above 0 for LARS, or no weight would move")
 
 
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(Settings):
     """Schedule"""
 
@@ -167,7 +184,7 @@ class ScheduleSettings(Settings):
         super().__post_init__()
         if self.warmup_epochs > self.num_epochs:
             raise InputError(
-                f"--warmup-epochs {self.warmup_epochs:g} is more than --num-epochs {self.num_epochs}"
+                f"--warmup-epochs {self.warmup_epochs:g} exceeds --num-epochs {self.num_epochs}"
             )
         if not self.lr_drop_epochs and self.end_lr > self.lr:
             raise InputError(f"--end-lr {self.end_lr:g} is above --lr {self.lr:g}")
@@ -178,12 +195,12 @@ class ScheduleSettings(Settings):
             return []
         if not re.fullmatch(r"\d{1,9}(, *\d{1,9})*", self.lr_step_epochs):
             raise InputError(
-                f"--lr-step-epochs must be pow2 or a list like 30,60,80, not {self.lr_step_epochs!r}"
+                f"--lr-step-epochs must be pow2 or like 30,60,80, not {self.lr_step_epochs!r}"
             )
         return [int(epoch) for epoch in self.lr_step_epochs.split(",")]
 
 
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(
     ScheduleSettings,
     UpdateSettings,
@@ -208,12 +225,8 @@ class TrainSettings(
         "onprem", "availability of that system"
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("data_train", "data_val")
 
-
-@settings_group
+@dataclass(frozen=True, kw_only=True)
 class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
     """Model"""
 
@@ -222,4 +235,30 @@ class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("weights", "data_val")
+        self.require("weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchInputSettings(InputSettings, TrainingDataSettings):
+    """Measurement"""
+
+    device: Literal["cpu", "gpu"] | None = option(None, "where to decode; default: gpu if any")
+    seconds: float = option(10.0, "how long to time the pipeline", above=0, most=86_400)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(Settings):
+    """Source"""
+
+    labels: Path | None = option(None, "label file or devkit of a flat folder or tar")
+    threads: int | None = option(None, "default: one a core", least=1, most=1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(VerifySettings):
+    """Packing"""
+
+    max_side: int | None = option(
+        None, "shrink images with a longer side than this; default: keep every byte", least=16
+    )
+    seed: int = option(0, "fixes the order of the records", least=0)

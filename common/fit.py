@@ -13,7 +13,6 @@ from .config import TrainSettings
 from .data import classes
 from .data.dataset import Dataset
 from .data.loader import Loader
-from .data.locations import Location
 from .data.sampler import Sampler
 from .data.sources import open_dataset
 from .engines.protocol import Engine
@@ -56,8 +55,10 @@ def fit(settings: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
     recorder.start_clock()
     train, val, outputs = cluster.from_root(lambda: _open_data(settings))
     sampler = Sampler(len(train), rig.batch_size, cluster.rank, cluster.size)
-    plans = (p for epoch in range(1, settings.num_epochs + 1) for p in sampler.training(seed, epoch))
-    areas, depth = (settings.min_random_area, settings.max_random_area), settings.dali_prefetch_queue
+    plans = (
+        p for epoch in range(1, settings.num_epochs + 1) for p in sampler.training(seed, epoch)
+    )
+    areas, depth = settings.crop_areas, settings.dali_prefetch_queue
     with (
         closing(Loader(train, plans, train_decoder.decode, depth, areas)) as loader,
         closing(Evaluator(val, val_decoder, rig.batch_size, depth, cluster)) as evaluator,
@@ -83,16 +84,8 @@ def fit(settings: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
     return recorder.summary
 
 
-def locations(settings: TrainSettings) -> tuple[Location, Location]:
-    assert settings.data_train and settings.data_val
-    return (
-        Location(settings.data_train, settings.data_train_idx, settings.data_train_labels),
-        Location(settings.data_val, settings.data_val_idx, settings.data_val_labels),
-    )
-
-
 def _open_data(settings: TrainSettings) -> tuple[Dataset, Dataset, int]:
-    train, val = map(open_dataset, locations(settings))
+    train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
     outputs = classes.model_outputs(train, settings.num_classes)
     return train, classes.align_with_training(val, train), outputs
 
@@ -117,7 +110,9 @@ class Loop:
         broken = rules.broken_rules(settings, global_batch, outputs, len(train), len(val))
         self.closed = not broken
         log.publish(settings, self.closed)
-        log.hyperparameters(settings, rig.batch_size, rig.cluster.size, self.sampler.steps_per_epoch)
+        log.hyperparameters(
+            settings, rig.batch_size, rig.cluster.size, self.sampler.steps_per_epoch
+        )
         log.event("train_samples", len(train))
         log.event("eval_samples", len(val))
         self.recorder.summary |= {
@@ -132,9 +127,11 @@ class Loop:
         for line in (
             *train.notes,
             *val.notes,
-            f"Data: {len(train):,} training and {len(val):,} validation images, {outputs:,} classes, "
-            f"{settings.image_size} px, global batch {global_batch:,}",
-            f"Division: open, as closed needs {', '.join(broken)}" if broken else "Division: closed",
+            f"Data: {len(train):,} training and {len(val):,} validation images, "
+            f"{outputs:,} classes, {settings.image_size} px, global batch {global_batch:,}",
+            f"Division: open, as closed needs {', '.join(broken)}"
+            if broken
+            else "Division: closed",
         ):
             self.terminal.say(line)
 
@@ -179,7 +176,12 @@ class Loop:
                 rate = unreported * self.rig.batch_size * cluster.size / (now - reported)
                 loss = _mean_loss(totals)
                 self.recorder.steps_done(
-                    epoch=epoch, step=step, lr=lr, loss=loss, images_per_second=rate, skipped=skipped
+                    epoch=epoch,
+                    step=step,
+                    lr=lr,
+                    loss=loss,
+                    images_per_second=rate,
+                    skipped=skipped,
                 )
                 note = f"epoch {epoch}  {describe_speed(loss, rate)}"
                 epoch_totals, unreported, reported = epoch_totals + totals, 0, now

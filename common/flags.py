@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import tomli_w
 
-from .config import ALTERNATIVES, Settings
+from .config import ALTERNATIVES, Settings, TrainSettings
 from .data.locations import anchored
 from .errors import InputError
 from .files import read_text
@@ -57,14 +57,18 @@ class Parser(argparse.ArgumentParser):
                     default=argparse.SUPPRESS,
                     metavar="|".join(choices(field)) or value_type(field).__name__.upper(),
                     help=(field.metadata["help"] + default).replace("%", "%%"),
-                    **({"nargs": "?", "const": "true"} if value_type(field) is bool else {}),
+                    nargs="?" if value_type(field) is bool else None,
+                    const="true" if value_type(field) is bool else None,
                 )
 
 
 def resolve(kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
     """Layer the fields' defaults, `defaults`, the config file and the flags, in that order."""
     fields, typed = _fields(kind), vars(arguments)
-    layers = [_read_config(typed["config"], fields)] if typed.get("config") is not None else []
+    layers = []
+    if typed.get("config") is not None:
+        # A config file describes a training run; other commands take the part that they know.
+        layers.append({n: v for n, v in _read_config(typed["config"]).items() if n in fields})
     layers.append({n: convert(fields[n], typed[n], flag(n)) for n in fields if n in typed})
     values = defaults
     for layer in layers:
@@ -100,7 +104,8 @@ def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(kind)}
 
 
-def _read_config(name: str, fields: dict[str, dataclasses.Field[Any]]) -> dict[str, Any]:
+def _read_config(name: str) -> dict[str, Any]:
+    fields = _fields(TrainSettings)
     path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
     if not path.exists():
         raise InputError(f"{name} is neither a file nor a preset ({', '.join(preset_names())})")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .cluster import Cluster
+from .errors import InputError
 
 _CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
 _MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
@@ -38,6 +39,22 @@ def visible_gpus() -> list[Gpu]:
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_CAPABILITY_MINOR, device)
         gpus.append(Gpu(name.value.decode(), (major.value, minor.value)))
     return gpus
+
+
+def gpu_index(device: str | None, gpus: list[Gpu], cluster: Cluster) -> int | None:
+    """Which GPU this rank takes, or None for the CPU."""
+    if device == "gpu" and not gpus:
+        raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
+    if device == "cpu" or not gpus:
+        return None
+    if len(gpus) == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+        return 0  # Slurm shows each rank only its own GPU
+    if len(cluster.local_ranks) > len(gpus):
+        raise InputError(
+            f"{len(cluster.local_ranks)} ranks on one host need a GPU each, but it shows "
+            f"{len(gpus)}; start fewer ranks or give --device cpu"
+        )
+    return cluster.local_rank
 
 
 def cpu_has_bfloat16() -> bool:

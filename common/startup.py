@@ -69,7 +69,9 @@ class Rig:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
         state = engine.state()
         size = self.settings.image_size
-        images = np.random.default_rng(0).integers(0, 256, (self.batch_size, size, size, 3), np.uint8)
+        images = np.random.default_rng(0).integers(
+            0, 256, (self.batch_size, size, size, 3), np.uint8
+        )
         for _ in range(_WARM_UP_STEPS):
             engine.train_step(images, np.zeros(self.batch_size, np.int32), lr=1e-6)
         engine.logits(images)
@@ -80,5 +82,6 @@ class Rig:
         placement = self.placement
         return (
             f"Engine {placement.engine}: {engine.description}; {self.cluster.size} rank(s) of "
-            f"{placement.threads} thread(s) on {placement.device_name}; input by {decoder.description}"
+            f"{placement.threads} thread(s) on {placement.device_name}; "
+            f"input by {decoder.description}"
         )

@@ -66,7 +66,9 @@ class Terminal:
             if note is not None and done and now - shown >= _PLAIN_LINE_SECONDS:
                 shown = now
                 left = timedelta(seconds=round((now - started) * (total - done) / done))
-                self.say("  ".join(filter(None, (f"{done:,}/{total:,} {unit}", note, f"{left} left"))))
+                self.say(
+                    "  ".join(filter(None, (f"{done:,}/{total:,} {unit}", note, f"{left} left")))
+                )
 
         return advance
 

@@ -13,7 +13,10 @@ from common.data.sources import open_dataset
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
 TARGET = Path(__file__).parent.parent / "common" / "sample"
-CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot".split()
+CLASSES = (
+    *("t-shirt", "trouser", "pullover", "dress", "coat"),
+    *("sandal", "shirt", "sneaker", "bag", "ankle-boot"),
+)
 # Split: the source's prefix, and the images taken of each class.
 SPLITS = {"train": ("train", 512), "val": ("t10k", 100)}
 
@@ -32,7 +35,7 @@ def write_split(split: str, prefix: str, count: int, scratch: Path) -> None:
     target = TARGET / f"{split}.rec"
     target.unlink(missing_ok=True)
     pack_dataset(open_dataset(Location(scratch)), target)
-    target.with_suffix(".lst").unlink()
+    target.with_suffix(".sources.lst").unlink()
 
 
 if __name__ == "__main__":

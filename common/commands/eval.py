@@ -7,7 +7,6 @@ from contextlib import closing
 from ..cluster import Cluster
 from ..config import EvalSettings
 from ..data.classes import align_with_model, read_class_names
-from ..data.locations import Location
 from ..data.sources import open_dataset
 from ..errors import Exit, InputError
 from ..evaluation import Evaluator
@@ -30,9 +29,10 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         settings = resolve(EvalSettings, arguments, **_DEFAULTS)
     weights = cluster.from_root(lambda: _load(settings))
     if weights.image_size:
-        settings = resolve(EvalSettings, arguments, **_DEFAULTS, image_shape=str(weights.image_size))
-    assert settings.data_val
-    location = Location(settings.data_val, settings.data_val_idx, settings.data_val_labels)
+        settings = resolve(
+            EvalSettings, arguments, **_DEFAULTS, image_shape=str(weights.image_size)
+        )
+    location = settings.validation_data
     rig, network = Rig.check(settings, cluster, [location]), weights.network
     data = cluster.from_root(
         lambda: align_with_model(open_dataset(location), network.classes, weights.class_names)

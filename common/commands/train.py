@@ -8,7 +8,7 @@ from typing import Any
 from ..cluster import Cluster
 from ..config import TrainSettings
 from ..errors import Exit
-from ..fit import fit, locations
+from ..fit import fit
 from ..flags import Parser, resolve
 from ..results.folder import RunFolder, claim_folder
 from ..startup import Rig
@@ -22,7 +22,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with cluster.agreement():
         given = resolve(TrainSettings, arguments)
-    rig = Rig.check(given, cluster, locations(given))
+    rig = Rig.check(given, cluster, [given.training_data, given.validation_data])
     folder = RunFolder(cluster.from_root(lambda: claim_folder(given.output_dir)), cluster.is_root)
     try:
         summary = fit(_settle(given, rig), rig, folder, terminal)

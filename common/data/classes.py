@@ -51,7 +51,7 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
         val = relabel(val, train.class_names, disagree, "training")
         if absent and could_cover:
             raise InputError(f"{disagree}: validation lacks {_some(absent)}")
-    elif could_cover and val.class_count < trained[-1] + 1:
+    elif (could_cover or val.class_names) and val.class_count < trained[-1] + 1:
         # Numbers follow the sorted folders, so one absent class shifts all those after it.
         raise InputError(
             f"{disagree}: validation has {val.class_count} and training has {train.class_count}"
@@ -61,7 +61,7 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
     if len(untrained):
         names = train.class_names or range(train.class_count)
         raise InputError(
-            f"{disagree}: training has no image of class {_some([str(names[i]) for i in untrained])}"
+            f"{disagree}: training has no images of {_some([str(names[i]) for i in untrained])}"
         )
     return val
 
@@ -76,7 +76,9 @@ def align_with_model(val: Dataset, outputs: int, names: tuple[str, ...] | None) 
             "outputs; name them with --classes"
         )
     if len(val) >= outputs and not val.labels.any():
-        raise InputError(f"every image in {val.path} has label 0; was it packed from a flat folder?")
+        raise InputError(
+            f"every image in {val.path} has label 0; was it packed from a flat folder?"
+        )
     refuse_labels_from(outputs, val, f"the model has {outputs} outputs")
     return val
 

@@ -25,46 +25,53 @@ class DaliDecoder:
         self._dali_resizes = gpu is not None
         self._pool = ThreadPoolExecutor(threads)
         cv2.setNumThreads(0)
-        self.pipeline = self._build()
+        self._pipeline = self._build()
+        self._sink: Any = None
         self.description = f"DALI {dali.__version__} on the {'CPU' if gpu is None else 'GPU'}"
 
     def decode(self, batch: EncodedBatch) -> Any:
-        inputs = self.inputs(batch)
+        inputs = self._inputs(batch)
         try:
-            (decoded,) = self.pipeline.run(**inputs)
+            (decoded,) = self._pipeline.run(**inputs)
         except RuntimeError:
             decoded = self._retry(batch, inputs)
         return decoded if self._dali_resizes else self._resize(decoded, batch.flips)
 
-    def inputs(self, batch: EncodedBatch) -> Inputs:
-        inputs: Inputs = {
+    def hand_over(self, batch: EncodedBatch) -> None:
+        self._sink = self._sink or self._build(decodes=False)
+        self._sink.run(**self._inputs(batch))
+
+    def _inputs(self, batch: EncodedBatch) -> Inputs:
+        # After each box comes the output's size, in which a negative width flips the image.
+        widths = np.where(batch.flips, -self._size, self._size)
+        inputs = {
             "encoded": [np.frombuffer(image, np.uint8) for image in batch.images],
-            "corners": batch.boxes[:, :2].copy(),
-            "shapes": batch.boxes[:, 2:].copy(),
+            "boxes": np.column_stack([batch.boxes, np.abs(widths), widths]).astype(np.float32),
         }
-        if self._dali_resizes:
-            # A negative width flips the image in the same pass.
-            widths = np.where(batch.flips, -self._size, self._size)
-            inputs["sizes"] = np.stack([np.abs(widths), widths], axis=1).astype(np.float32)
         self._substitute(batch, inputs, np.flatnonzero(~batch.ordinary))
         return inputs
 
-    def _build(self) -> Any:
-        # No prefetching here: the loader does it, and so knows which batch failed.
-        pipeline = dali.Pipeline(self._batch_size, self._threads, self._gpu, prefetch_queue_depth=1)
+    def _build(self, decodes: bool = True) -> Any:
+        # The loader prefetches, so that it knows which batch failed. Only the dynamic executor
+        # lets it keep several outputs.
+        pipeline = dali.Pipeline(
+            self._batch_size, self._threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True
+        )
         on_gpu = {"device": "mixed", "hw_decoder_load": self._hardware_share, "affine": False}
         with pipeline:
+            encoded = fn.external_source(name="encoded", dtype=types.UINT8, no_copy=True)
+            boxes = fn.external_source(name="boxes", dtype=types.FLOAT)
             images = fn.decoders.image_slice(
-                fn.external_source(name="encoded", dtype=types.UINT8, no_copy=True),
-                start=fn.external_source(name="corners", dtype=types.INT32),
-                shape=fn.external_source(name="shapes", dtype=types.INT32),
+                encoded,
+                start=fn.cast(boxes[:2], dtype=types.INT32),
+                shape=fn.cast(boxes[2:4], dtype=types.INT32),
                 axes=[0, 1],
                 adjust_orientation=False,
                 **({} if self._gpu is None else on_gpu),
             )
             if self._dali_resizes:
-                images = fn.resize(images, size=fn.external_source(name="sizes", dtype=types.FLOAT))
-            pipeline.set_outputs(images)
+                images = fn.resize(images, size=boxes[4:])
+            pipeline.set_outputs(*((images,) if decodes else (encoded.shape(), boxes)))
         pipeline.build()
         return pipeline
 
@@ -75,16 +82,16 @@ class DaliDecoder:
             bitmap = io.BytesIO()
             batch.pillow_crop(index).save(bitmap, "BMP")
             inputs["encoded"][index] = np.frombuffer(bitmap.getvalue(), np.uint8)
-            inputs["corners"][index] = 0
+            inputs["boxes"][index, :2] = 0
 
         list(self._pool.map(substitute, indices))
 
     def _retry(self, batch: EncodedBatch, inputs: Inputs) -> Any:
         """DALI names no image when it fails. Pillow either names one, or decodes them all."""
         self._substitute(batch, inputs, np.flatnonzero(batch.ordinary))
-        self.pipeline = self._build()
+        self._pipeline = self._build()
         try:
-            return self.pipeline.run(**inputs)[0]
+            return self._pipeline.run(**inputs)[0]
         except RuntimeError as error:
             raise RunError(f"DALI failed on images that Pillow can decode: {error}") from None
 

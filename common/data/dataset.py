@@ -35,8 +35,8 @@ class Store(Protocol):
     def describe(self, sample: int) -> str:
         """Enough for a user to find the sample."""
 
-    def source_names(self) -> "Names":
-        """Each sample's original file name."""
+    def source_name(self, sample: int) -> str:
+        """The name of the file that the sample first was."""
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from ..files import reading
 from .dataset import WHOLE_FILE, Extent, Names, refuse_too_many
 
 IMAGE_SUFFIXES = (
-    ".jpeg", ".jpg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm",
-)  # fmt: skip
+    *(".jpeg", ".jpg", ".jpe", ".jfif"),
+    *(".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+)
 _TAR_END = bytes(tarfile.BLOCKSIZE)
 
 
@@ -38,8 +39,8 @@ class FileStore:
     def describe(self, sample: int) -> str:
         return f"{self.root}/{self.names[sample]}"
 
-    def source_names(self) -> Names:
-        return self.names
+    def source_name(self, sample: int) -> str:
+        return self.names[sample]
 
     def select(self, samples: np.ndarray) -> "FileStore":
         spans = None if self.spans is None else self.spans[samples]

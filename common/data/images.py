@@ -62,7 +62,9 @@ def _opened(data: memoryview) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
-            raise BadImage(f"{image.width}x{image.height} exceeds the limit of {MAX_PIXELS:,} pixels")
+            raise BadImage(
+                f"{image.width}x{image.height} exceeds the limit of {MAX_PIXELS:,} pixels"
+            )
         yield image
     except BadImage:
         raise

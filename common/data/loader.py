@@ -24,6 +24,9 @@ class Decoder(Protocol):
     def decode(self, batch: EncodedBatch) -> Any:
         """uint8 NHWC pixels: a NumPy array, or a DALI tensor list on the GPU."""
 
+    def hand_over(self, batch: EncodedBatch) -> None:
+        """All that `decode` does before decoding starts, so that the host's share can be timed."""
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -1,12 +1,11 @@
 """Writes a data set as shuffled RecordIO, with its index, listing and class list."""
 
+import fcntl
 import io
 import os
 import shutil
-import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +15,11 @@ from ..errors import InputError
 from ..files import writing
 from . import images, recordio
 from .dataset import BadImage, Dataset
-from .records import CLASS_LIST_SUFFIX
+from .parallel import map_ahead
+from .records import CLASS_LIST_SUFFIX, SOURCES_SUFFIX
 
 # The .rec comes last, so that it appears only once the others are in place.
-_SUFFIXES = (".idx", ".lst", CLASS_LIST_SUFFIX, ".rec")
+_SUFFIXES = (".idx", SOURCES_SUFFIX, CLASS_LIST_SUFFIX, ".rec")
 _RECORDS_A_TASK = 64
 _JPEG_QUALITY = 95
 _ONE_LINE = str.maketrans("\t\r\n", "???")
@@ -27,9 +27,11 @@ _ONE_LINE = str.maketrans("\t\r\n", "???")
 Record = list[bytes | memoryview]
 
 
-def refuse_existing(target: Path) -> None:
-    if os.path.lexists(target):
-        raise InputError(f"{target} exists; remove it or name another output")
+def refuse_existing(data: Dataset, target: Path) -> None:
+    # An old class list would give its names to these labels.
+    for path in (target, *([] if data.class_names else [target.with_suffix(CLASS_LIST_SUFFIX)])):
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists; remove it or name another output")
 
 
 def pack_dataset(
@@ -40,27 +42,44 @@ def pack_dataset(
     threads: int = 1,
     on_progress: Callable[[int], None] = lambda count: None,
 ) -> None:
-    refuse_existing(target)
     order = np.random.default_rng(seed).permutation(len(data))
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(".partial", f".{target.stem}.", target.parent))
+    with writing(target), _scratch_folder(target) as scratch:
+        refuse_existing(data, target)
+        parts = {suffix: scratch / suffix.replace(".", "_") for suffix in _SUFFIXES}
+        _write_records(parts, _records(data, order, max_side, threads), on_progress)
+        _write_sources(parts[SOURCES_SUFFIX], data, order)
+        if data.class_names:
+            parts[CLASS_LIST_SUFFIX].write_bytes(os.fsencode("\n".join(data.class_names) + "\n"))
+        else:
+            del parts[CLASS_LIST_SUFFIX]
+        for part in parts.values():
+            with part.open("rb") as file:
+                os.fsync(file.fileno())
+        for suffix, part in parts.items():
+            part.replace(target.with_suffix(suffix))
+
+
+@contextmanager
+def _scratch_folder(target: Path) -> Iterator[Path]:
+    """Its name is fixed, so that the next run reclaims the space of one that was killed."""
+    scratch = target.with_name(target.name + ".partial")
+    scratch.mkdir(parents=True, exist_ok=True)
+    with (scratch / "lock").open("w") as lock:
         try:
-            parts = {suffix: scratch / suffix.replace(".", "_") for suffix in _SUFFIXES}
-            _write_records(parts, _records(data, order, max_side, threads), on_progress)
-            _write_listing(parts[".lst"], data, order)
-            if data.class_names:
-                parts[CLASS_LIST_SUFFIX].write_bytes(os.fsencode("\n".join(data.class_names) + "\n"))
-            _move_into_place(parts, target)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another process is writing {target}") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        try:
+            yield scratch
         finally:
-            shutil.rmtree(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _records(
     data: Dataset, order: np.ndarray, max_side: int | None, threads: int
 ) -> Iterator[list[Record]]:
-    """Groups of packed records in order, with a bounded number in the making."""
-
     def pack_group(first: int) -> list[Record]:
         samples = order[first : first + _RECORDS_A_TASK]
         records = []
@@ -72,14 +91,7 @@ def _records(
             records.append(recordio.pack(stored, int(data.labels[sample]), first + index))
         return records
 
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[Future[list[Record]]] = deque()
-        for first in range(0, len(order), _RECORDS_A_TASK):
-            ahead.append(pool.submit(pack_group, first))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        for group in ahead:
-            yield group.result()
+    return map_ahead(pack_group, range(0, len(order), _RECORDS_A_TASK), threads)
 
 
 def _fitted(image: memoryview, max_side: int | None) -> bytes | memoryview:
@@ -108,19 +120,8 @@ def _write_records(
             on_progress(len(group))
 
 
-def _write_listing(path: Path, data: Dataset, order: np.ndarray) -> None:
-    names = data.store.source_names()
+def _write_sources(path: Path, data: Dataset, order: np.ndarray) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape") as listing:
         for number, sample in enumerate(order):
-            listing.write(f"{number}\t{data.labels[sample]}\t{names[sample].translate(_ONE_LINE)}\n")
-
-
-def _move_into_place(parts: dict[str, Path], target: Path) -> None:
-    refuse_existing(target)
-    for suffix, part in parts.items():
-        final = target.with_suffix(suffix)
-        # A .lst that is already there is the user's own, and may be this very data's source.
-        if part.exists() and not (suffix == ".lst" and final.exists()):
-            with part.open("rb") as file:
-                os.fsync(file.fileno())
-            part.replace(final)
+            name = data.store.source_name(sample).translate(_ONE_LINE)
+            listing.write(f"{number}\t{data.labels[sample]}\t{name}\n")

@@ -26,3 +26,6 @@ class PillowDecoder:
 
         list(self._pool.map(fill, range(len(pixels))))
         return pixels
+
+    def hand_over(self, batch: EncodedBatch) -> None:
+        """Pillow reads the bytes where they are."""

@@ -50,16 +50,14 @@ def index_records(path: Path, idx: Path) -> RecordIndex:
             bounds = np.union1d(bounds, _damaged_starts(file.fileno(), bounds, exact))
             return RecordIndex(bounds, _inspect(file.fileno(), bounds)[0])
     _remember(cache, bounds[:-1])
-    fault = "does not match" if idx.exists() else "is missing, so it cannot index"
-    return RecordIndex(bounds, labels, f"{idx} {fault} {path.name}; the index was rebuilt")
+    fault = f"does not match the {len(labels):,} records" if idx.exists() else "is missing"
+    return RecordIndex(bounds, labels, f"{idx} {fault}, so the index of {path.name} was rebuilt")
 
 
 def _read_hint(idx: Path, size: int) -> np.ndarray | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file
-            bounds = np.loadtxt(
-                idx, np.int64, usecols=-1, ndmin=1, encoding="utf-8-sig"
-            )
+            bounds = np.loadtxt(idx, np.int64, usecols=-1, ndmin=1, encoding="utf-8-sig")
     except (OSError, ValueError, OverflowError):
         return None
     if len(bounds) > MAX_SAMPLES:
@@ -78,7 +76,9 @@ def _inspect(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarra
     def inspect_share(reader: int) -> None:
         for first in range(reader * _RECORDS_A_TASK, count, _READERS * _RECORDS_A_TASK):
             last = first + _RECORDS_A_TASK
-            labels[first:last], exact[first:last] = _inspect_run(descriptor, bounds[first : last + 1])
+            labels[first:last], exact[first:last] = _inspect_run(
+                descriptor, bounds[first : last + 1]
+            )
 
     with ThreadPoolExecutor(_READERS) as pool:
         list(pool.map(inspect_share, range(_READERS)))

@@ -6,7 +6,6 @@ new part. The payload is a header, any array of labels, then the encoded image.
 """
 
 import struct
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,12 +18,13 @@ LENGTH_MASK = (1 << LENGTH_BITS) - 1
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 FRAME = struct.Struct("<II")
 HEADER = struct.Struct("<IfQQ")  # length of the label array or 0, scalar label, id, second id
+ID_END = FRAME.size + 16
 _LABEL = struct.Struct("<f")
 
 
-def pack(image: bytes | memoryview, label: int, record_id: int) -> list[bytes | memoryview]:
+def pack(image: bytes | memoryview, label: int, number: int) -> list[bytes | memoryview]:
     """The record's bytes, in pieces so that the image is not copied."""
-    header = HEADER.pack(0, label, record_id, 0)
+    header = HEADER.pack(0, label, number, 0)
     words = np.frombuffer(image, "<u4", len(image) // 4)
     if MAGIC_BYTES not in header and not (words == MAGIC).any():
         frame = FRAME.pack(MAGIC, HEADER.size + len(image))
@@ -39,27 +39,34 @@ def pack(image: bytes | memoryview, label: int, record_id: int) -> list[bytes | 
     ]
 
 
-def unpack(stored: bytes) -> tuple[float, int, memoryview]:
-    """The label, id and image of the record that `stored` starts with."""
-    parts = [part for part, _ in _parts(memoryview(stored))]
+def unpack(stored: bytes) -> tuple[float, memoryview]:
+    """The label and image of the record that `stored` starts with."""
+    parts, _ = _parts(stored)
     payload = parts[0] if len(parts) == 1 else memoryview(MAGIC_BYTES.join(parts))
     if len(payload) < HEADER.size + _LABEL.size:
         raise BadImage("the record is too short to hold an image")
-    label_count, label, record_id, _ = HEADER.unpack_from(payload)
+    label_count, label, _, _ = HEADER.unpack_from(payload)
     if label_count > 1:
         raise BadImage(f"the record has {label_count} labels, and one is needed")
     if label_count:
         (label,) = _LABEL.unpack_from(payload, HEADER.size)
-    return label, record_id, payload[HEADER.size + label_count * _LABEL.size :]
+    return label, payload[HEADER.size + label_count * _LABEL.size :]
 
 
 def stored_length(stored: bytes) -> int:
     """How many bytes the record that `stored` starts with takes up."""
-    return max(end for _, end in _parts(memoryview(stored)))
+    return _parts(stored)[1]
 
 
-def _parts(stored: memoryview) -> Iterator[tuple[memoryview, int]]:
-    position, allowed = 0, (WHOLE, FIRST)
+def record_id(head: bytes) -> int:
+    """The id in a record's first ID_END bytes."""
+    if len(head) < ID_END or not head.startswith(MAGIC_BYTES):
+        raise BadImage("the record's frame is corrupt")
+    return int.from_bytes(head[ID_END - 8 : ID_END], "little")
+
+
+def _parts(stored: bytes) -> tuple[list[memoryview], int]:
+    parts, position, allowed = [], 0, (WHOLE, FIRST)
     while True:
         start = position + FRAME.size
         if start > len(stored):
@@ -71,7 +78,7 @@ def _parts(stored: memoryview) -> Iterator[tuple[memoryview, int]]:
         if start + length > len(stored):
             raise BadImage("the record is cut off")
         position = start + length + -length % 4
-        yield stored[start : start + length], position
+        parts.append(memoryview(stored)[start : start + length])
         if flag in (WHOLE, LAST):
-            return
+            return parts, position
         allowed = (MIDDLE, LAST)

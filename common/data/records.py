@@ -1,8 +1,11 @@
 """A data set in one or more .rec files."""
 
+import bisect
+import os
 import re
+from array import array
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,7 @@ from .dataset import BadImage, Dataset, Extent, Names
 from .record_index import index_records
 
 CLASS_LIST_SUFFIX = ".classes.txt"
-_ID_BYTES = slice(16, 24)
+SOURCES_SUFFIX = ".sources.lst"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class RecordStore:
     files: tuple[str, ...]
     firsts: np.ndarray  # each file's first sample
     bounds: np.ndarray  # each file's offsets and size in turn
+    _listings: dict[str, "_Listing"] = field(default_factory=dict)
 
     def extents(self, samples: np.ndarray) -> list[Extent]:
         shards = np.searchsorted(self.firsts, samples, "right") - 1
@@ -31,41 +35,50 @@ class RecordStore:
         return list(zip(files, starts.tolist(), lengths.tolist(), strict=True))
 
     def unwrap(self, stored: bytes) -> memoryview:
-        return recordio.unpack(stored)[2]
+        return recordio.unpack(stored)[1]
 
     def describe(self, sample: int) -> str:
-        ((file, offset, _),) = self.extents(np.array([sample]))
-        number = sample - self.firsts[self.files.index(file)]
-        source = self._listed_names(file, [offset]).get(offset)
+        file, number, offset, source = self._locate(sample)
         return f"{file} record {number} at offset {offset}" + (f" ({source})" if source else "")
 
-    def source_names(self) -> Names:
-        names = Names()
-        ends = [*self.firsts[1:], len(self.bounds) - len(self.files)]
-        for shard, (file, first) in enumerate(zip(self.files, self.firsts, strict=True)):
-            offsets = self.bounds[first + shard : ends[shard] + shard].tolist()
-            listed = self._listed_names(file, offsets)
-            for number, offset in enumerate(offsets):
-                names.append(listed.get(offset) or f"{Path(file).name}#{number}")
-        return names
+    def source_name(self, sample: int) -> str:
+        file, number, _, source = self._locate(sample)
+        return source or f"{os.path.basename(file)} record {number}"
 
-    @staticmethod
-    def _listed_names(file: str, offsets: list[int]) -> dict[int, str]:
-        """Records keep no names, but the .lst that they were packed from maps their ids to some."""
-        names: dict[int, str] = {}
-        with suppress(OSError, ValueError), open(file, "rb") as records:
-            listing = Path(file).with_suffix(".lst")
-            with listing.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-                wanted = {}
-                for offset in offsets:
-                    records.seek(offset)
-                    head = records.read(_ID_BYTES.stop)
-                    if head.startswith(recordio.MAGIC_BYTES):
-                        wanted[str(int.from_bytes(head[_ID_BYTES], "little"))] = offset
-                for line in lines:
-                    if (record_id := line.partition("\t")[0]) in wanted:
-                        names[wanted[record_id]] = line.rpartition("\t")[2].strip()
-        return names
+    def _locate(self, sample: int) -> tuple[str, int, int, str | None]:
+        shard = bisect.bisect_right(self.firsts, sample) - 1
+        file, offset = self.files[shard], int(self.bounds[sample + shard])
+        if file not in self._listings:
+            self._listings[file] = _Listing(Path(file))
+        return file, sample - self.firsts[shard], offset, self._listings[file].name_at(offset)
+
+
+class _Listing:
+    """Records keep no names, but the .lst beside them maps their ids to the files packed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._names, ids = file, Names(), array("Q")
+        ours = file.with_suffix(SOURCES_SUFFIX)
+        listing = ours if ours.exists() else file.with_suffix(".lst")
+        with (
+            suppress(OSError, ValueError, OverflowError),
+            listing.open(encoding="utf-8-sig", errors="surrogateescape") as lines,
+        ):
+            for line in filter(None, map(str.strip, lines)):
+                ids.append(int(line.partition("\t")[0]))
+                self._names.append(line.rpartition("\t")[2])
+        self._rows = np.argsort(ids)
+        self._ids = np.sort(ids)
+
+    def name_at(self, offset: int) -> str | None:
+        if not self._names:
+            return None
+        with suppress(OSError, BadImage), self._file.open("rb", buffering=0) as records:
+            record_id = recordio.record_id(os.pread(records.fileno(), recordio.ID_END, offset))
+            place = self._ids.searchsorted(np.uint64(record_id))
+            if place < len(self._ids) and self._ids[place] == record_id:
+                return self._names[self._rows[place]]
+        return None
 
 
 def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:

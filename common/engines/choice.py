@@ -31,7 +31,9 @@ class Machine:
     @classmethod
     def probe(cls, settings: MachineSettings, cluster: Cluster) -> "Machine":
         """Collective."""
-        packages = {name for name in ("mxnet", "horovod", "torch") if importlib.util.find_spec(name)}
+        packages = {
+            name for name in ("mxnet", "horovod", "torch") if importlib.util.find_spec(name)
+        }
         gpus = [] if settings.device == "cpu" else hardware.visible_gpus()
         installed = importlib.metadata.distributions() if gpus else ()
         if any((each.name or "").replace("_", "-").startswith("mxnet-cu") for each in installed):
@@ -40,13 +42,14 @@ class Machine:
 
 
 def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Placement:
-    index = _gpu_index(settings, machine.gpus, cluster)
+    index = hardware.gpu_index(settings.device, machine.gpus, cluster)
     gpu = None if index is None else machine.gpus[index]
     obstacles = {
         "mxnet": _mxnet_obstacle(settings, machine, gpu, cluster.size),
         "torch": None if "torch" in machine.packages else _not_installed("PyTorch", "torch"),
     }
-    engine = settings.engine or next((name for name in obstacles if not obstacles[name]), None)
+    usable = [name for name, obstacle in obstacles.items() if not obstacle]
+    engine = settings.engine or (usable[0] if usable else None)
     if engine is None:
         raise InputError(f"no engine can run: {'; '.join(filter(None, obstacles.values()))}")
     if obstacle := obstacles[engine]:
@@ -77,21 +80,6 @@ def import_engine(placement: Placement) -> Callable[[Job], Engine]:
     module.check_device(placement)
     start: Callable[[Job], Engine] = module.start
     return start
-
-
-def _gpu_index(settings: MachineSettings, gpus: list[Gpu], cluster: Cluster) -> int | None:
-    if settings.device == "gpu" and not gpus:
-        raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
-    if settings.device == "cpu" or not gpus:
-        return None
-    if len(gpus) == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
-        return 0  # Slurm shows each rank only its own GPU
-    if len(cluster.local_ranks) > len(gpus):
-        raise InputError(
-            f"{len(cluster.local_ranks)} ranks on one host need a GPU each, but it shows "
-            f"{len(gpus)}; start fewer ranks or give --device cpu"
-        )
-    return cluster.local_rank
 
 
 def _mxnet_obstacle(

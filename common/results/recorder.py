@@ -56,7 +56,9 @@ class Recorder:
     def steps_done(self, **values: Any) -> None:
         self._folder.append_metrics(event="step", seconds=self.seconds, **values)
 
-    def epoch_done(self, epoch: int, loss: float | None, images: int, seconds: float, waited: float) -> None:
+    def epoch_done(
+        self, epoch: int, loss: float | None, images: int, seconds: float, waited: float
+    ) -> None:
         self.log.end("epoch_stop", epoch_num=epoch)
         rate, share = images / seconds, min(waited / seconds, 1)
         self.log.event("tracked_stats", {"throughput": rate}, step=epoch)

@@ -65,7 +65,7 @@ class MxnetEngine:
         self._bind_predictor = partial(
             builder.logits().bind, context, arguments, aux_states=statistics
         )
-        self._predictor = self._bind_predictor()
+        self._predictor: mx.executor.Executor | None = None
         precision = placement.dtype
         if builder.compute_dtype != precision:
             precision += f" weights with {builder.compute_dtype} arithmetic"
@@ -76,6 +76,7 @@ class MxnetEngine:
 
     def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
         assert self._trainer
+        self._state_changed()
         self._feed(images, labels)
         statistics = self._all_statistics.copy() if self._optimizer.scaled else None
         _, loss = self._trainer.forward(is_train=True)
@@ -95,6 +96,7 @@ class MxnetEngine:
         return Totals(float(loss), int(samples), int(skipped))
 
     def logits(self, images: Images) -> np.ndarray:
+        self._predictor = self._predictor or self._bind_predictor()
         self._feed(images)
         logits: np.ndarray = self._predictor.forward(is_train=False)[0].asnumpy()
         return logits
@@ -115,9 +117,12 @@ class MxnetEngine:
             self._state[name][:] = value
             if self._weights.get(name, self._state[name]) is not self._state[name]:
                 self._weights[name][:] = value
+        self._state_changed()
+
+    def _state_changed(self) -> None:
+        """MKL-DNN's predictor keeps folded copies of the weights, and misses changes to them."""
         if self._images.context.device_type == "cpu":
-            # MKL-DNN folds BN into the convolutions once, and would miss new statistics.
-            self._predictor = self._bind_predictor()
+            self._predictor = None
 
     def _optimizer_state(self) -> Arrays:
         slots = self._optimizer.slots.items()

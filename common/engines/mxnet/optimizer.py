@@ -71,7 +71,9 @@ class Optimizer:
         update_rule.count_step(self.counters, applied, lr, self.scaled)
         return applied
 
-    def _momentum_step(self, lr: float, squares: NDArray, factor: NDArray, applied: NDArray) -> None:
+    def _momentum_step(
+        self, lr: float, squares: NDArray, factor: NDArray, applied: NDArray
+    ) -> None:
         rates = self._ones * lr
         if self._settings.optimizer == "lars":
             # A norm of zero makes multi_lars leave the rate alone.
@@ -146,7 +148,7 @@ class Optimizer:
         return nd.concat(*sums, dim=0)
 
     def _kernel_kind(self, name: str) -> tuple[bool, int]:
-        """A kernel takes one type. On the CPU it spends as long on each tensor as on the largest."""
+        """A kernel takes one type. On the CPU each tensor costs as much as the largest."""
         weight = self._weights[name]
         return weight.dtype == np.float16, weight.size if weight.context.device_type == "cpu" else 0
 

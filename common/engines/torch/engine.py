@@ -62,7 +62,7 @@ class TorchEngine:
                 self._forward = data_parallel(self._model, job.cluster, self._device)
                 notes.append(torch.distributed.get_backend().upper())
         if placement.compile:
-            # Given the DDP wrapper, the compiler splits the graph at each bucket to keep the overlap.
+            # Given the DDP wrapper, the compiler splits at each bucket and keeps the overlap.
             self._forward = torch.compile(self._forward, dynamic=False)
             self._predict = torch.compile(self._predict, dynamic=False)
             notes.append("compiled")

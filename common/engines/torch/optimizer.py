@@ -81,7 +81,11 @@ class Optimizer:
         return applied
 
     def _momentum_step(self, lr: float, norms: Tensor, factor: Tensor, applied: Tensor) -> None:
-        settings, masters, history = self._settings, self._masters.rows, self._slots["momentum"].rows
+        settings, masters, history = (
+            self._settings,
+            self._masters.rows,
+            self._slots["momentum"].rows,
+        )
         rates = (applied * -lr).expand_as(norms)
         if settings.optimizer == "lars":
             weight_norms = self._masters.norms()

@@ -1,0 +1,127 @@
+"""The stages of scripts/gpu_check.sh. `--device cpu` rehearses them without a GPU."""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from common.cli import main as rn50
+from common.cluster import Cluster
+from common.config import TrainSettings
+from common.resnet import Network
+from common.startup import Rig
+
+# Shallow, since the gradient of the whole untrained network is too chaotic to compare.
+SHALLOW = Network(16, ((16, 1, 1), (32, 1, 2)))
+# The largest relative error allowed: fp32 convolutions run in TF32 on a GPU.
+TOLERANCES = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.3}
+
+
+def start(options, network, **overrides):
+    chosen = {
+        "engine": options.engine,
+        "device": options.device,
+        "batch_size": options.batch_size,
+        "global_batch_size": None,
+        "image_shape": options.image_shape,
+    }
+    settings = TrainSettings(data_train="unused", data_val="unused", **chosen | overrides)
+    rig = Rig.check(settings, Cluster(), [])
+    random = np.random.default_rng(0)
+    size, count = settings.image_size, rig.batch_size
+    batch = random.integers(0, 256, (count, size, size, 3), np.uint8), np.arange(count) % 16
+    return rig, rig.engine(network, network.initial_state(0), settings), batch
+
+
+def relative_error(found, expected):
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def one_step(options, **overrides):
+    _, engine, batch = start(options, SHALLOW, batch_size=32, image_shape="64", **overrides)
+    logits, before = engine.logits(batch[0]), engine.state(SHALLOW.parameters)
+    engine.train_step(*batch, lr=1.0)
+    change = [(value - before[name]).ravel() for name, value in engine.state(before).items()]
+    results = {
+        "logits": logits,
+        "loss": engine.take_totals().loss,
+        "update": np.concatenate(change),
+    }
+    return engine, batch, results
+
+
+def agreement(options):
+    passed = True
+    for optimizer, dtype in [("adamw", "float32"), *(("lars", dtype) for dtype in TOLERANCES)]:
+        if (options.engine, dtype) == ("mxnet", "bfloat16"):
+            continue
+        # A large epsilon keeps AdamW's first step from being the gradient's bare sign.
+        update = {"optimizer": optimizer, "adam_epsilon": 1.0, "compile": False}
+        expected = one_step(options, device="cpu", dtype="float32", **update)[2]
+        engine, batch, found = one_step(options, dtype=dtype, **update)
+        errors = {name: relative_error(found[name], expected[name]) for name in expected}
+        print(optimizer, engine.description, {name: f"{e:.1e}" for name, e in errors.items()})
+        passed &= all(error < TOLERANCES[dtype] for error in errors.values())
+        if dtype == "float16":
+            passed &= skips_overflow(engine, batch)
+    return passed
+
+
+def skips_overflow(engine, batch):
+    engine.load_state({"loss_scale": np.float32([2**24])})
+    before = engine.state(SHALLOW.tensors)
+    engine.train_step(*batch, lr=1.0)
+    unchanged = all((value == before[name]).all() for name, value in engine.state(before).items())
+    print("an overflowed step changes nothing:", unchanged)
+    return unchanged and engine.take_totals().skipped_steps == 1
+
+
+def training(options):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--engine", options.engine, "--device", options.device, "--output-dir", folder]
+        # Compiling is left to the speed stage, as there is time for it only once.
+        return rn50(["train", "--config", "demo", "--compile", "false", *flags]) == 0
+
+
+def speed(options):
+    for compiled in (False, True) if options.engine == "torch" else (False,):
+        rig, engine, batch = start(options, Network(1000), compile=compiled)
+        started = time.perf_counter()
+        for _ in range(3):
+            engine.train_step(*batch, lr=0.01)
+        engine.take_totals()
+        warm_up = time.perf_counter() - started
+        rates = []
+        for _ in range(3):
+            started = time.perf_counter()
+            for _ in range(options.steps):
+                engine.train_step(*batch, lr=0.01)
+            totals = engine.take_totals()
+            rates.append(options.steps * rig.batch_size / (time.perf_counter() - started))
+        print(
+            f"{statistics.median(rates):,.0f} images/s ({min(rates):,.0f} to {max(rates):,.0f}) on "
+            f"{rig.placement.device_name}: {engine.description}, batch {rig.batch_size}, made-up "
+            f"images from host memory, warm-up {warm_up:.0f} s, {dataclasses.asdict(totals)}",
+            flush=True,
+        )
+        if not np.isfinite(totals.loss):
+            return False
+        del engine
+    return True
+
+
+if __name__ == "__main__":
+    stages = {stage.__name__: stage for stage in (agreement, training, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=stages)
+    parser.add_argument("--engine", default="torch", choices=["torch", "mxnet"])
+    parser.add_argument("--device", default="gpu", choices=["gpu", "cpu"])
+    parser.add_argument("--batch-size", type=int, default=400)
+    parser.add_argument("--image-shape", default="224")
+    parser.add_argument("--steps", type=int, default=20, help="steps in each of three timings")
+    arguments = parser.parse_args()
+    sys.exit(not stages[arguments.stage](arguments))

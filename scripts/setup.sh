@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Installs rn50 into .venv: scripts/setup.sh [mxnet | mxnet-cu112] [torch] [test]
+# With no argument it installs mxnet and torch. PYTHON picks the interpreter, RN50_VENV the folder.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+venv=${RN50_VENV:-$PWD/.venv}
+[ $# -gt 0 ] || set -- mxnet torch
+
+fail() { echo "setup: $*" >&2; exit 1; }
+install() { "$venv/bin/python" -m pip install --quiet --constraint constraints.txt "$@"; }
+suits() { "$1" -c "import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= $newest)" 2>/dev/null; }
+
+newest="(3, 99)"
+for part in "$@"; do
+  case $part in
+    mxnet | mxnet-cu112) newest="(3, 11)" ;; # MXNet needs a NumPy that ends at Python 3.11
+    torch | test) ;;
+    *) fail "unknown part '$part'; choose from mxnet, mxnet-cu112, torch and test" ;;
+  esac
+done
+
+create_venv() {
+  for python in ${PYTHON:-python3.11 python3}; do
+    if suits "$python" && "$python" -m venv "$venv"; then return; fi
+  done
+  echo "setup: found no suitable Python, so uv will fetch 3.11" >&2
+  local tools
+  tools=$(mktemp -d)
+  { command -v uv >/dev/null || "${PYTHON:-python3}" -m pip install --quiet --target "$tools" uv; } &&
+    PATH=$PATH:$tools/bin uv venv --quiet --seed --allow-existing --python 3.11 "$venv" && fetched=1
+  rm -rf "$tools"
+  [ -n "${fetched:-}" ] || fail "could not get Python 3.11. Install it with its venv module and set" \
+    "PYTHON to it, or use the torch engine, which runs on newer ones: scripts/demo.sh --engine torch"
+}
+
+build_horovod() {
+  command -v "${CXX:-c++}" >/dev/null || fail "Horovod needs a C++ compiler; install g++"
+  echo "setup: compiling Horovod, which takes a few minutes" >&2
+  install cmake ninja setuptools wheel
+  # Verbose mode passes an argument that only make accepts.
+  printf '[global]\nverbose = 0\n' >"$venv/quiet.cfg"
+  [ "$1" = mxnet ] || export HOROVOD_GPU_OPERATIONS=${HOROVOD_GPU_OPERATIONS:-NCCL}
+  # Without --no-cache-dir, pip reuses a wheel that was built for another framework or MPI.
+  DIST_EXTRA_CONFIG=$venv/quiet.cfg CMAKE_GENERATOR=Ninja HOROVOD_WITH_MXNET=1 HOROVOD_WITH_MPI=1 \
+    HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_GLOO=1 \
+    install --no-cache-dir --no-build-isolation horovod
+}
+
+[ -x "$venv/bin/pip" ] || create_venv
+suits "$venv/bin/python" ||
+  fail "$venv has a Python too new for MXNet; remove that folder and run this again"
+export PATH=$venv/bin:$PATH
+
+wanted=$(cat pyproject.toml constraints.txt | cksum)
+for part in "$@"; do
+  stamp=$venv/.rn50-$part
+  [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || continue
+  echo "setup: installing $part into $venv" >&2
+  # A cluster's own MPI wins.
+  command -v mpirun >/dev/null && mpi="" || mpi=,mpich
+  install --editable ".[$part,dali$mpi]"
+  case $part in
+    mxnet*)
+      command -v mpicc >/dev/null ||
+        fail "$(command -v mpirun) has no mpicc beside it; install that MPI's development package"
+      build_horovod "$part"
+      ;;
+  esac
+  echo "$wanted" >"$stamp"
+done

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import write_class_folders
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_index_cache(tmp_path_factory):
+    # Keep downloaded models where they are, and rebuilt indexes out of the user's home.
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["mxnet", "torch"])
+def engine_name(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Three classes of coloured images: 21 for training and 6 for validation."""
+    root = tmp_path_factory.mktemp("tiny")
+    write_class_folders(root / "train", 7)
+    write_class_folders(root / "val", 2)
+    return root

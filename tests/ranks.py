@@ -1,0 +1,54 @@
+"""What each rank does in tests/test_mpi.py: python -m tests.ranks JOB ENGINE FOLDER"""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import astuple
+from pathlib import Path
+
+import numpy as np
+
+from common.cluster import Cluster
+from common.data.pillow_decoder import PillowDecoder
+from common.evaluation import Evaluator, average_statistics
+from tests.support import SHALLOW, load, make_engine, random_batch
+
+
+def gradients(name, folder, cluster):
+    def save(stage):
+        np.savez(folder / f"{stage}{cluster.rank}.npz", **engine.state())
+
+    engine = make_engine(name, cluster=cluster, optimizer="sgd", mom=0, wd=0)
+    for step in range(4):
+        engine.train_step(*random_batch(2 * step + cluster.rank), lr=0.1 if step else 1)
+        if step == 0:
+            save("first")
+    save("last")
+    average_statistics(engine, SHALLOW, cluster)
+    save("averaged")
+
+
+def overflow(name, folder, cluster):
+    """Only rank 1's gradient overflows."""
+    engine = make_engine(name, cluster=cluster, dtype="float16")
+    images, labels = random_batch(cluster.rank)
+    engine.load_state({"loss_scale": np.float32([2**24])})
+    engine.train_step(images, labels if cluster.rank else np.full_like(labels, -1), lr=1)
+    skipped = engine.take_totals().skipped_steps
+    np.savez(folder / f"overflow{cluster.rank}.npz", skipped=skipped, **engine.state())
+
+
+def evaluate(name, folder, cluster):
+    engine, scores = make_engine(name, batch=6), {}
+    engine.load_state(dict(np.load(folder / "state.npz")))
+    for path in sorted(folder.glob("*.rec")):
+        with closing(Evaluator(load(path), PillowDecoder(32, 1), 6, 2, cluster)) as evaluator:
+            scores[path.stem] = [astuple(evaluator.score(engine)) for _ in range(2)]
+    (folder / f"scores{cluster.rank}.json").write_text(json.dumps(scores))
+
+
+if __name__ == "__main__":
+    jobs, name, folder = sys.argv[1:]
+    cluster = Cluster.join()
+    for job in jobs.split(","):
+        globals()[job](name, Path(folder), cluster)

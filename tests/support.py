@@ -1,0 +1,102 @@
+"""Builders that several test files share."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from common.cluster import Cluster
+from common.config import UpdateSettings
+from common.data.locations import Location
+from common.data.sources import open_dataset
+from common.engines.choice import import_engine
+from common.engines.protocol import Job, Placement
+from common.resnet import Network
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ("blue", "green", "red")
+# Every kind of block, but too shallow for its gradient to be chaotic.
+SHALLOW = Network(5, ((8, 2, 1), (16, 1, 2)))
+
+
+def launch(*words, ranks=1, cwd=ROOT, timeout=240, **options):
+    mpirun = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+    command = [*mpirun, sys.executable, *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, timeout=timeout, **options
+    )
+
+
+def rn50(*words, **options):
+    return launch("-m", "common", *words, **options)
+
+
+def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, **update):
+    cluster = cluster or Cluster()
+    placement = Placement(name, None, "test", dtype, threads=2 if cluster.size == 1 else 1)
+    job = Job(network, size, batch, placement, cluster, UpdateSettings(**update))
+    engine = import_engine(placement)(job)
+    engine.load_state(network.initial_state(0))
+    return engine
+
+
+def random_batch(seed, batch=8, size=32, classes=SHALLOW.classes):
+    random = np.random.default_rng(seed)
+    return random.integers(0, 256, (batch, size, size, 3), np.uint8), random.integers(
+        classes, size=batch
+    )
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(np.float64(found) - expected) / np.linalg.norm(expected)
+
+
+def picture(seed=0, height=48, width=64):
+    """Smooth, colourful and with no symmetry, so that a flip or a shift shows."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, kind="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_class_folders(root, count, classes=CLASSES):
+    for label, name in enumerate(classes):
+        for index in range(count):
+            tint = Image.new("RGB", (64, 48), tuple(255 * (2 - c == label % 3) for c in range(3)))
+            image = Image.blend(picture(label * count + index), tint, 0.7)
+            write(root / name / f"{name}_{index}.jpg", encode(image))
+    return root
+
+
+def write_with_mxnet(path, records):
+    """`records` are (label, bytes) pairs. MXNet's own writer packs them."""
+    from mxnet import recordio
+
+    writer = recordio.MXIndexedRecordIO(str(path.with_suffix(".idx")), str(path), "w")
+    for number, (label, content) in enumerate(records):
+        writer.write_idx(number, recordio.pack(recordio.IRHeader(0, label, number, 0), content))
+    writer.close()
+    return path
+
+
+def load(path, **companions):
+    return open_dataset(Location(path, **companions))
+
+
+def contents(data):
+    """Each sample's (label, bytes), in order."""
+    images = map(bytes, data.read(np.arange(len(data))))
+    return list(zip(data.labels.tolist(), images, strict=True))

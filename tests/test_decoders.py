@@ -1,0 +1,164 @@
+"""Both decoders against the pixels that went into each file."""
+
+import struct
+import zlib
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from common.data import images
+from common.data.batches import read_batch
+from common.data.dali_decoder import DaliDecoder
+from common.data.dataset import BadImage
+from common.data.loader import Loader
+from common.data.pillow_decoder import PillowDecoder
+from common.data.sampler import Sampler
+from common.errors import InputError
+from tests.support import encode, load, picture, write
+
+SIZE = 32
+PICTURE = picture(1, 96, 144)
+GREY = PICTURE.convert("L")
+JPEG = encode(PICTURE, quality=98)
+
+
+def with_orientation(orientation, kind):
+    """A file that displays as PICTURE, going by Pillow's own reading of the tag."""
+    exif = Image.Exif()
+    exif[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
+    stored = PICTURE.copy()
+    stored.info["exif"] = exif.tobytes()
+    stored = ImageOps.exif_transpose(stored)
+    exif[0x0112] = orientation
+    return encode(stored, kind, exif=exif, quality=98)
+
+
+def png(width, height, depth, colour_type, rows):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+    )
+
+
+def deep_png(image, colour_type):
+    return png(*image.size, 16, colour_type, (np.asarray(image, "u2") * 257).astype(">u2"))
+
+
+def translucent():
+    image = PICTURE.copy()
+    image.putalpha(100)
+    return encode(image, "PNG")
+
+
+ODDITIES = {
+    "jpeg": (JPEG, PICTURE),
+    "progressive": (encode(PICTURE, quality=98, progressive=True), PICTURE),
+    "trailing-bytes": (JPEG + b"junk", PICTURE),
+    "grey": (encode(GREY, quality=98), GREY),
+    "cmyk": (encode(PICTURE.convert("CMYK"), quality=98), PICTURE),
+    "png-named-jpeg": (encode(PICTURE, "PNG"), PICTURE),
+    "rgba": (translucent(), PICTURE),
+    "palette": (encode(PICTURE.quantize(), "PNG"), PICTURE.quantize()),
+    "grey-16-bit": (deep_png(GREY, 0), GREY),
+    "rgb-16-bit": (deep_png(PICTURE, 2), PICTURE),
+    "webp": (encode(PICTURE, "WEBP", quality=98), PICTURE),
+    "bmp": (encode(PICTURE, "BMP"), PICTURE),
+    "gif": (encode(PICTURE.quantize(), "GIF"), PICTURE.quantize()),
+    "one-pixel": (encode(Image.new("RGB", (1, 1), "teal")), Image.new("RGB", (1, 1), "teal")),
+    **{f"exif-{n}": (with_orientation(n, "JPEG"), PICTURE) for n in range(1, 9)},
+    **{f"exif-{kind}": (with_orientation(6, kind), PICTURE) for kind in ("PNG", "WEBP", "TIFF")},
+}
+
+
+class DaliThroughout(DaliDecoder):
+    """The graph that a GPU runs, resize and flip included, on the CPU."""
+
+    def _build(self, decodes=True):
+        self._dali_resizes = True
+        return super()._build(decodes)
+
+    def decode(self, batch):
+        return super().decode(batch).as_array()
+
+
+@pytest.fixture(scope="module", params=["pillow", "dali", "dali-throughout"])
+def decoder(request):
+    if request.param == "pillow":
+        return PillowDecoder(SIZE, 2)
+    return (DaliDecoder if request.param == "dali" else DaliThroughout)(SIZE, 4, 2, None, 0.65)
+
+
+def one_image(folder, content):
+    write(folder / "class" / "image.JPEG", content)
+    return load(folder)
+
+
+def assert_shows(decoder, data, source, mean_error=2):
+    sampler = Sampler(1, 4)
+    for plan in (next(sampler.training(0, 1)), *sampler.evaluation()):
+        batch = read_batch(data, plan, (0.05, 1))
+        assert plan.draws is None or 0 < batch.flips.sum() < 4
+        for found, (top, left, height, width), flip in zip(
+            decoder.decode(batch), batch.boxes, batch.flips, strict=True
+        ):
+            crop = source.convert("RGB").crop((left, top, left + width, top + height))
+            expected = np.asarray(crop.resize((SIZE, SIZE), Image.Resampling.BILINEAR), float)
+            assert np.abs(found - expected[:, :: -1 if flip else 1]).mean() < mean_error
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_oddities_decode_to_their_pixels(decoder, tmp_path, oddity):
+    content, source = ODDITIES[oddity]
+    assert_shows(decoder, one_image(tmp_path, content), source)
+
+
+def test_a_6000_pixel_image_shrinks_without_aliasing(decoder, tmp_path):
+    # Sampling these stripes without a filter would be off by about 75.
+    stripes = Image.fromarray(np.tile(np.uint8([0, 0, 255]), (1000, 2000)))
+    assert_shows(decoder, one_image(tmp_path, encode(stripes)), stripes, mean_error=10)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"<html>Not found</html>", "it is not an image"),
+        (JPEG[: len(JPEG) * 9 // 10], "truncated"),
+        (JPEG.replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1), "cannot be decoded"),
+        (
+            png(40, 40, 8, 2, np.zeros((40, 120), "u1")).replace(b"IDATx", b"IDATy"),
+            "cannot be decoded",
+        ),
+        (png(20_000, 20_000, 8, 0, []), "20000x20000 exceeds the limit"),
+    ],
+    ids=["empty", "text", "cut", "bad-table", "bad-png", "huge"],
+)
+def test_a_bad_image_is_named(decoder, tmp_path, content, cause):
+    for name in "abd":
+        write(tmp_path / "class" / f"{name}.jpg", JPEG)
+    write(tmp_path / "class" / "c.jpg", content)
+    loader = Loader(load(tmp_path), Sampler(4, 4).evaluation(), decoder.decode, 2)
+    with closing(loader), pytest.raises(InputError, match=rf"class/c\.jpg: .*{cause}"):
+        next(loader)
+
+
+@given(st.integers(0, 700), st.binary(min_size=1, max_size=4), st.sampled_from(list(ODDITIES)))
+def test_a_corrupt_header_never_crashes(position, junk, oddity):
+    content = bytearray(ODDITIES[oddity][0])
+    content[position : position + len(junk)] = junk
+    try:
+        height, width, _ = images.read_header(memoryview(bytes(content)))
+        decoded = images.decode(memoryview(bytes(content)))
+    except BadImage:
+        return
+    assert (decoded.size, decoded.mode) == ((width, height), "RGB")

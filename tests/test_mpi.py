@@ -1,0 +1,87 @@
+"""Real ranks under mpirun."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from common.evaluation import count_correct
+from tests.support import (
+    SHALLOW,
+    encode,
+    launch,
+    make_engine,
+    random_batch,
+    relative_error,
+    write_with_mxnet,
+)
+
+
+@pytest.fixture(scope="module", params=["mxnet", "torch"])
+def two_ranks(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    done = launch("-m", "tests.ranks", "gradients,overflow", request.param, folder, ranks=2)
+    assert done.returncode == 0, done.stderr
+    return request.param, lambda stage: [dict(np.load(folder / f"{stage}{r}.npz")) for r in (0, 1)]
+
+
+def test_ranks_apply_the_mean_of_their_gradients(two_ranks):
+    name, saved = two_ranks
+    alone = []
+    for rank in (0, 1):
+        engine = make_engine(name, optimizer="sgd", mom=0, wd=0)
+        engine.train_step(*random_batch(rank), lr=1)
+        alone.append(engine.state())
+    start, together = SHALLOW.initial_state(0), saved("first")[0]
+    for tensor in SHALLOW.parameters:
+        mean = (alone[0][tensor] + alone[1][tensor]) / 2 - start[tensor]
+        assert relative_error(together[tensor] - start[tensor], mean) < 1e-3, tensor
+
+
+def test_ranks_end_with_identical_weights_and_averaged_statistics(two_ranks):
+    last, averaged = two_ranks[1]("last"), two_ranks[1]("averaged")
+    np.testing.assert_equal(*averaged)
+    for tensor in SHALLOW.parameters:
+        assert (last[0][tensor] == last[1][tensor]).all()
+    for tensor in SHALLOW.statistics:
+        assert (last[0][tensor] != last[1][tensor]).any()
+        mean = (last[0][tensor] + last[1][tensor]) / 2
+        np.testing.assert_allclose(averaged[0][tensor], mean, rtol=1e-6)
+
+
+def test_overflow_on_one_rank_skips_the_step_on_all(two_ranks):
+    for state in two_ranks[1]("overflow"):
+        assert (state["skipped"], state["loss_scale"]) == (1, 2**23)
+        for tensor, value in SHALLOW.initial_state(0).items():
+            assert (state[tensor] == value).all()
+
+
+def test_evaluation_counts_are_exact_on_four_ranks(engine_name, tmp_path):
+    # Plain colours come through any crop unchanged, so the expected answers need no pipeline.
+    colours = np.random.default_rng(0).integers(0, 256, (26, 3), np.uint8)
+    engine = make_engine(engine_name, batch=26)
+    pixels = np.tile(colours[:, None, None], (1, 32, 32, 1))
+    engine.load_state({"fc.bias": -engine.logits(pixels).mean(axis=0)})
+    predicted = engine.logits(pixels).argmax(axis=1)
+    assert len(set(predicted)) > 2
+    np.savez(tmp_path / "state.npz", **engine.state(SHALLOW.tensors))
+    labels = np.where(np.arange(26) % 3 == 1, (predicted + 1) % 5, predicted)
+    records = [
+        (float(label), encode(Image.fromarray(image), "PNG"))
+        for label, image in zip(labels, pixels, strict=True)
+    ]
+    write_with_mxnet(tmp_path / "many.rec", records)
+    write_with_mxnet(tmp_path / "few.rec", records[:3])
+    done = launch("-m", "tests.ranks", "evaluate", engine_name, tmp_path, ranks=4)
+    assert done.returncode == 0, done.stderr
+    for rank in range(4):
+        scores = json.loads((tmp_path / f"scores{rank}.json").read_text())
+        assert scores == {"many": [[17, 26, 26]] * 2, "few": [[2, 3, 3]] * 2}
+
+
+def test_ties_and_nans_are_not_counted_as_correct():
+    logits = np.zeros((4, 8))
+    logits[2] = np.nan
+    assert count_correct(logits, np.array([0, 4, 0, -1])) == (1, 2, 3)
+    assert count_correct(logits, np.array([5, 7, 0, -1])) == (0, 0, 3)

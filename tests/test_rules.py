@@ -1,0 +1,35 @@
+import pytest
+
+from common.results.rules import broken_rules
+from tests.test_settings import parse
+
+IMAGENET = (1000, 1_281_167, 50_000)
+
+
+def broken(preset, *words, data=IMAGENET):
+    settings = parse("--config", preset, "--data-train=t", "--data-val=v", *words)
+    return broken_rules(settings, settings.rank_batch_size(8) * 8, *data)
+
+
+@pytest.mark.parametrize("preset", ["imagenet-8xa100", "imagenet-8xh100"])
+def test_imagenet_presets_are_closed_on_imagenet_alone(preset):
+    assert broken(preset) == []
+    assert broken(preset, data=(1000, 1_281_166, 50_000)) == ["all of ImageNet"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("--image-shape=176", "--min-random-area=0.08", "--optimizer=adamw", "--lars-eta=0.002"),
+        *("--mom=0.95", "--wd=3e-5", "--wd=0", "--clip-global-norm=1", "--label-smoothing=0.2"),
+        *("--lr-step-epochs=30", "--end-lr=0", "--eval-period=1", "--accuracy-threshold=0.75"),
+        *("--optimizer=sgd --lr=1.0005", "--optimizer=sgd --warmup-epochs=1.5"),
+    ],
+)
+def test_each_departure_breaks_one_rule(change):
+    assert len(broken("imagenet-8xh100", *change.split())) == 1
+
+
+def test_what_the_rules_leave_free():
+    free = "--lr=23 --warmup-epochs=32 --num-epochs=78 --wd=2.5e-5 --batch-size=4096 --mom=0.95"
+    assert broken("imagenet-8xh100", *free.split()) == []
