@@ -12,6 +12,8 @@ import numpy as np
 from common.cli import main as rn50
 from common.cluster import Cluster
 from common.config import TrainSettings
+from common.data.batches import made_up_batch
+from common.data.pillow_decoder import PillowDecoder
 from common.resnet import Network
 from common.startup import Rig
 
@@ -55,7 +57,7 @@ def one_step(options, **overrides):
 
 
 def agreement(options):
-    passed = True
+    passed = decoders_agree(options)
     for optimizer, dtype in [("adamw", "float32"), *(("lars", dtype) for dtype in TOLERANCES)]:
         if (options.engine, dtype) == ("mxnet", "bfloat16"):
             continue
@@ -69,6 +71,19 @@ def agreement(options):
         if dtype == "float16":
             passed &= skips_overflow(engine, batch)
     return passed
+
+
+def decoders_agree(options):
+    """Through the engine, so that the hand-over in GPU memory is checked too."""
+    rig, engine, _ = start(options, SHALLOW, batch_size=32, dtype="float32", compile=False)
+    batch, decoder = made_up_batch(32), rig.decoder()
+    expected = engine.logits(PillowDecoder(rig.settings.image_size, 1).decode(batch))
+    centred = expected - expected.mean(axis=0)
+    error = np.linalg.norm(engine.logits(decoder.decode(batch)) - expected) / np.linalg.norm(
+        centred
+    )
+    print(f"{decoder.description} against Pillow: {error:.1e}")
+    return error < 0.2
 
 
 def skips_overflow(engine, batch):
@@ -108,7 +123,9 @@ def speed(options):
             f"images from host memory, warm-up {warm_up:.0f} s, {dataclasses.asdict(totals)}",
             flush=True,
         )
-        if not np.isfinite(totals.loss):
+        if not np.isfinite(totals.loss) or not (
+            compiled or np.isfinite(engine.logits(batch[0])).all()
+        ):
             return False
         del engine
     return True

@@ -48,7 +48,7 @@ def fit(settings: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
     engine = None
     if settings.num_classes:
         engine = build(settings.num_classes)
-        rig.warm_up(engine)
+        rig.warm_up(engine, train_decoder, val_decoder)
     cluster.barrier()
 
     # The rules let nothing touch the data before this.
@@ -74,13 +74,13 @@ def fit(settings: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
         except BaseException as error:
             with suppress(RunError):  # the first failure is the one to report
                 recorder.stop_clock(reached_target=False)
-                recorder.finish("failed", error=str(error) or type(error).__name__)
+                recorder.save_summary(status="failed", error=str(error) or type(error).__name__)
             raise
     with cluster.agreement():
         if cluster.is_root:
             weights = Weights(engine.state(network.tensors), settings.image_size, train.class_names)
             save_weights(folder.path / MODEL, weights)
-        recorder.finish(status, output_dir=str(folder.path))
+        recorder.save_summary(status=status, output_dir=str(folder.path))
     return recorder.summary
 
 
@@ -115,15 +115,15 @@ class Loop:
         )
         log.event("train_samples", len(train))
         log.event("eval_samples", len(val))
-        self.recorder.summary |= {
-            "division": "closed" if self.closed else "open",
-            "device": rig.placement.device_name,
-            "ranks": rig.cluster.size,
-            "global_batch_size": global_batch,
-            "classes": outputs,
-            "train_samples": len(train),
-            "seed": settings.seed,
-        }
+        self.recorder.save_summary(
+            division="closed" if self.closed else "open",
+            device=rig.placement.device_name,
+            ranks=rig.cluster.size,
+            global_batch_size=global_batch,
+            classes=outputs,
+            train_samples=len(train),
+            seed=settings.seed,
+        )
         for line in (
             *train.notes,
             *val.notes,

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from .cluster import Cluster
 from .config import EvalSettings, TrainSettings, UpdateSettings
+from .data.batches import made_up_batch
 from .data.loader import Decoder, choose_decoder, make_decoder
 from .data.locations import Location
 from .engines.choice import Machine, import_engine, place
@@ -65,16 +64,12 @@ class Rig:
         engine.load_state(state)
         return engine
 
-    def warm_up(self, engine: Engine) -> None:
+    def warm_up(self, engine: Engine, train_decoder: Decoder, val_decoder: Decoder) -> None:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
-        state = engine.state()
-        size = self.settings.image_size
-        images = np.random.default_rng(0).integers(
-            0, 256, (self.batch_size, size, size, 3), np.uint8
-        )
+        state, batch = engine.state(), made_up_batch(self.batch_size)
         for _ in range(_WARM_UP_STEPS):
-            engine.train_step(images, np.zeros(self.batch_size, np.int32), lr=1e-6)
-        engine.logits(images)
+            engine.train_step(train_decoder.decode(batch), batch.labels, lr=1e-6)
+        engine.logits(val_decoder.decode(batch))
         engine.take_totals()
         engine.load_state(state)
 

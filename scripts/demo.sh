@@ -6,7 +6,10 @@ case " $* " in
   *" --engine torch "* | *" --engine=torch "*) engine=torch ;;
   *) engine=mxnet ;;
 esac
-"$root/scripts/setup.sh" "$engine"
+part=$engine
+# Keep a GPU build of MXNet if that is what is installed.
+[ "$engine" = mxnet ] && [ -e "${RN50_VENV:-$root/.venv}/.rn50-mxnet-cu112" ] && part=mxnet-cu112
+"$root/scripts/setup.sh" "$part"
 # shellcheck source=scripts/environment.sh
 . "$root/scripts/environment.sh"
 exec mpirun -n "${RANKS:-2}" rn50 train --config demo --engine "$engine" --device cpu "$@"

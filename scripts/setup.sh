@@ -56,6 +56,12 @@ for part in "$@"; do
   stamp=$venv/.rn50-$part
   [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || continue
   echo "setup: installing $part into $venv" >&2
+  case $part in
+    mxnet*) # Both builds of MXNet own one folder, and Horovod is compiled for one of them.
+      "$venv/bin/python" -m pip uninstall -qq --yes horovod mxnet mxnet-cu112
+      rm -f "$venv"/.rn50-mxnet*
+      ;;
+  esac
   # A cluster's own MPI wins.
   command -v mpirun >/dev/null && mpi="" || mpi=,mpich
   install --editable ".[$part,dali$mpi]"

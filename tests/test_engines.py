@@ -104,7 +104,8 @@ def test_warm_up_leaves_no_trace(engine_name):
         global_batch_size=8, image_shape="32",
     )  # fmt: skip
     warmed, cold = make_engine(engine_name), make_engine(engine_name)
-    Rig.check(settings, Cluster(), []).warm_up(warmed)
+    rig = Rig.check(settings, Cluster(), [])
+    rig.warm_up(warmed, rig.decoder(), rig.decoder())
     for engine in (warmed, cold):
         engine.train_step(*random_batch(0), lr=1)
     assert warmed.take_totals() == cold.take_totals()

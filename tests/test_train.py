@@ -125,7 +125,8 @@ def test_a_bad_image_stops_every_rank_with_its_name(tiny, tmp_path, split, engin
     done = rn50(*small_run(tmp_path / "data", tmp_path / "out"), "--engine", engine, ranks=2)
     assert done.returncode == 2
     assert f"{bad}: it cannot be decoded" in done.stderr
-    assert json.loads((tmp_path / "out/summary.json").read_text())["status"] == "failed"
+    status = json.loads((tmp_path / "out/summary.json").read_text())["status"]
+    assert status in ("failed", "unfinished")  # rank 0 may be ended before it hears the cause
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The host's share of a batch: its bytes, sizes and crop boxes, ready for a decoder."""
 
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +14,7 @@ from .sampler import Plan
 
 @dataclass(frozen=True)
 class EncodedBatch:
-    data: Dataset
-    samples: np.ndarray
+    refusal: Callable[[int, BadImage], Exception]  # names the image at an index
     labels: np.ndarray  # -1 for padding
     images: list[memoryview]
     ordinary: np.ndarray
@@ -25,17 +26,20 @@ class EncodedBatch:
         try:
             return images.decode(self.images[index]).crop((left, top, left + width, top + height))
         except BadImage as error:
-            raise self.data.refusal(self.samples[index], error) from None
+            raise self.refusal(index, error) from None
 
 
 def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> EncodedBatch:
+    def refusal(index: int, cause: BadImage) -> Exception:
+        return data.refusal(plan.samples[index], cause)
+
     encoded = data.read(plan.samples)
     headers: list[images.Header] = []
     try:
         for image in encoded:
             headers.append(images.read_header(image))
     except BadImage as error:
-        raise data.refusal(plan.samples[len(headers)], error) from None
+        raise refusal(len(headers), error) from None
     table = np.array(headers, np.int64)
     sizes, ordinary = table[:, :2], table[:, 2].astype(bool)
     if plan.draws is None:
@@ -44,4 +48,19 @@ def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> En
         boxes, flips = crops.random_crops(sizes, plan.draws, crop_areas)
     labels = data.labels[plan.samples]
     labels[plan.real :] = -1
-    return EncodedBatch(data, plan.samples, labels, encoded, ordinary, boxes, flips)
+    return EncodedBatch(refusal, labels, encoded, ordinary, boxes, flips)
+
+
+def made_up_batch(size: int) -> EncodedBatch:
+    """Crops of one JPEG of ImageNet's usual shape, for warming up without touching the data."""
+    random, jpeg, shape = np.random.default_rng(0), io.BytesIO(), (375, 500)
+    coarse = Image.fromarray(random.integers(0, 256, (15, 20, 3), np.uint8))
+    coarse.resize(shape[::-1]).save(jpeg, "JPEG")
+    draws = random.random((size, crops.DRAWS_A_SAMPLE))
+    return EncodedBatch(
+        lambda _, cause: cause,
+        np.zeros(size, np.int32),
+        [memoryview(jpeg.getvalue())] * size,
+        np.ones(size, bool),
+        *crops.random_crops(np.tile(shape, (size, 1)), draws, (0.05, 1)),
+    )

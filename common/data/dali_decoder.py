@@ -109,8 +109,10 @@ class DaliDecoder:
 
 
 def _shrink(crop: np.ndarray, target: np.ndarray) -> None:
-    """Bilinear, in steps of at most a half: a longer step would skip pixels, and so alias."""
+    """Bilinear skips pixels, and so aliases, beyond a factor of 2. Averaging is 4 times slower."""
     side = len(target)
-    while max(crop.shape[:2]) > 2 * side:
+    factor = max(crop.shape[:2]) / side
+    if 2 < factor <= 4:
         crop = cv2.resize(crop, [max(side, (n + 1) // 2) for n in crop.shape[1::-1]])
-    cv2.resize(crop, (side, side), target)
+    method = cv2.INTER_AREA if factor > 4 else cv2.INTER_LINEAR
+    cv2.resize(crop, (side, side), target, interpolation=method)

@@ -14,8 +14,8 @@ from ..errors import InputError
 from ..hardware import Gpu
 from .protocol import Engine, Job, Placement
 
-# MXNet 1.9.1 holds machine code for sm_50 to sm_86 and no PTX. Code runs within its major version.
-_MXNET_GPU_GENERATIONS = range(5, 9)
+# MXNet 1.9.1 holds machine code for these, and no PTX.
+_MXNET_OLDEST_GPU, _MXNET_NEWEST_GPU = (5, 0), (8, 6)
 _FIRST_BFLOAT16_GENERATION = 8
 
 
@@ -85,7 +85,7 @@ def import_engine(placement: Placement) -> Callable[[Job], Engine]:
 def _mxnet_obstacle(
     settings: MachineSettings, machine: Machine, gpu: Gpu | None, ranks: int
 ) -> str | None:
-    if gpu and gpu.capability[0] not in _MXNET_GPU_GENERATIONS:
+    if gpu and not _MXNET_OLDEST_GPU <= gpu.capability <= _MXNET_NEWEST_GPU:
         major, minor = gpu.capability
         return f"MXNet has no code for the {gpu.name} (sm_{major}{minor})"
     if "mxnet" not in machine.packages:

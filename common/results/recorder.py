@@ -27,7 +27,7 @@ class Recorder:
         self._trained_images, self._training_seconds = 0, 0.0
         self._hinted = False
         self.summary: dict[str, Any] = {
-            "status": "failed",
+            "status": "unfinished",
             "engine": settings.engine,
             "epochs": 0,
             "top1": None,
@@ -66,6 +66,7 @@ class Recorder:
         self._training_seconds += seconds
         self.summary["epochs"] = epoch
         self.summary["images_per_second"] = self._trained_images / self._training_seconds
+        self.save_summary()
         self._folder.append_metrics(
             event="epoch",
             seconds=self.seconds,
@@ -95,8 +96,9 @@ class Recorder:
         )
         self._terminal.say(f"Epoch {epoch}: {describe_score(score)}")
 
-    def finish(self, status: str, **facts: Any) -> None:
-        self.summary |= {"status": status, **facts}
+    def save_summary(self, **facts: Any) -> None:
+        """Called along the way too, so that a run that is killed leaves a true one."""
+        self.summary |= facts
         self._folder.write(SUMMARY, json.dumps(self.summary, indent=2) + "\n")
 
 

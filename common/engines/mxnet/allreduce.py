@@ -5,6 +5,7 @@ import os
 from mxnet.ndarray import NDArray
 
 from ...cluster import Cluster
+from ...errors import InputError
 
 _GROUP_BYTES = 16 << 20
 
@@ -18,6 +19,9 @@ class GradientAverager:
             os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(1 << 20))
         import horovod.mxnet
 
+        with cluster.agreement():
+            if on_gpu and not horovod.mxnet.cuda_built():
+                raise InputError("Horovod was built without CUDA; run scripts/setup.sh mxnet-cu112")
         self._horovod = horovod.mxnet
         self._horovod.init(cluster.comm)
         self._groups: list[list[NDArray]] = []

@@ -27,8 +27,7 @@ class Builder:
     def logits(self) -> Symbol:
         x = sym.cast(sym.var("images", dtype="uint8"), dtype="float32")
         x = sym.broadcast_div(sym.broadcast_sub(x, sym.var("pixel_mean")), sym.var("pixel_std"))
-        if self.layout == "NCHW":
-            x = sym.transpose(x, axes=(0, 3, 1, 2))
+        x = _transposed(x, "NHWC", self.layout)
         x = sym.Activation(self._conv_norm(self._cast(x, "float32"), self.network.stem), "relu")
         x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
         for block in self.network.blocks:
@@ -67,18 +66,23 @@ class Builder:
             name=unit.conv,
         )
         parts = ("weight", "bias", "running_mean", "running_var")
-        return sym.BatchNorm(
-            x,
+        # Stock MXNet shows NHWC to cuDNN as a batch of N*H*W, beyond the sizes that cuDNN takes.
+        x = sym.BatchNorm(
+            _transposed(x, self.layout, "NCHW"),
             *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in parts),
             eps=BN_EPSILON,
             momentum=BN_DECAY,
             fix_gamma=False,
-            axis=self.layout.index("C"),
             name=unit.norm,
         )
+        return _transposed(x, "NCHW", self.layout)
 
     def _matrix(self, name: str) -> Symbol:
         return self._cast(sym.var(name, dtype=self.dtype), self.dtype)
 
     def _cast(self, x: Symbol, dtype: str) -> Symbol:
         return x if dtype == self.compute_dtype else sym.cast(x, dtype=self.compute_dtype)
+
+
+def _transposed(x: Symbol, source: str, target: str) -> Symbol:
+    return x if source == target else sym.transpose(x, axes=tuple(map(source.index, target)))
