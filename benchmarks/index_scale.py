@@ -16,6 +16,7 @@ from common.data import recordio
 from common.data.locations import Location
 from common.data.sampler import Sampler
 from common.data.sources import open_dataset
+from common.hardware import keep_freed_memory
 
 
 def write_records(rec, count):
@@ -31,6 +32,7 @@ def write_records(rec, count):
 
 def open_and_shuffle(rec):
     """Runs in a process of its own, whose peak includes the interpreter and the imports."""
+    keep_freed_memory()  # as every rn50 command does
     started = time.perf_counter()
     data = open_dataset(Location(Path(rec)))
     next(Sampler(len(data), 400).training(0, 1))

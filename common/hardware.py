@@ -75,7 +75,7 @@ def core_share(cluster: Cluster) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc returning activations to the kernel, only to fault them in again next step."""
+    """Stop glibc returning each batch's buffers to the kernel, only to fault them in again."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_MALLOC_MMAP_MAX, 0)
     libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)

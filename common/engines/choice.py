@@ -67,8 +67,6 @@ def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Plac
 def import_engine(placement: Placement) -> Callable[[Job], Engine]:
     # OpenMP reads this once, as the framework loads.
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
-    if placement.gpu is None:
-        hardware.keep_freed_memory()
     try:
         module = importlib.import_module(f".{placement.engine}.engine", __package__)
     except (ImportError, OSError, AttributeError) as error:
