@@ -7,7 +7,7 @@ venv=${RN50_VENV:-$PWD/.venv}
 [ $# -gt 0 ] || set -- mxnet torch
 
 fail() { echo "setup: $*" >&2; exit 1; }
-install() { "$venv/bin/python" -m pip install --quiet --constraint constraints.txt "$@"; }
+install() { "$venv/bin/python" -m pip install -qq --constraint constraints.txt "$@"; }
 suits() { "$1" -c "import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= $newest)" 2>/dev/null; }
 
 newest="(3, 99)"
