@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -46,7 +47,8 @@ class Cluster:
                 return cls(Intracomm(MPI.COMM_WORLD))
             problem = f"{expected} ranks were launched, but each one finds itself alone"
         if launched:
-            sys.exit(InputError.status)  # rank 0 speaks for all
+            time.sleep(2)  # rank 0 speaks for all, and the launcher may kill it once one exits
+            sys.exit(InputError.status)
         raise InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
 
     @property

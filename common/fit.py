@@ -78,7 +78,8 @@ def fit(settings: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
             raise
     with cluster.agreement():
         if cluster.is_root:
-            weights = Weights(engine.state(network.tensors), settings.image_size, train.class_names)
+            state = engine.state(network.tensors)
+            weights = Weights(state, train.class_count, settings.image_size, train.class_names)
             save_weights(folder.path / MODEL, weights)
         recorder.save_summary(status=status, output_dir=str(folder.path))
     return recorder.summary
@@ -107,7 +108,7 @@ class Loop:
     def announce(self, train: Dataset, val: Dataset) -> None:
         settings, log, rig = self.settings, self.recorder.log, self.rig
         global_batch, outputs = rig.batch_size * rig.cluster.size, self.network.classes
-        broken = rules.broken_rules(settings, global_batch, outputs, len(train), len(val))
+        broken = rules.broken_rules(settings, global_batch, outputs, train, val)
         self.closed = not broken
         log.publish(settings, self.closed)
         log.hyperparameters(

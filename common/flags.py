@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import os
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -106,7 +107,7 @@ def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def _read_config(name: str) -> dict[str, Any]:
     fields = _fields(TrainSettings)
-    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
+    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(os.path.expanduser(name))
     if not path.exists():
         raise InputError(f"{name} is neither a file nor a preset ({', '.join(preset_names())})")
     try:

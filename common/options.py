@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import types
 import typing
 from pathlib import Path
@@ -46,7 +47,7 @@ def convert(field: dataclasses.Field[Any], raw: object, where: str) -> Any:
     if not word:
         raise InputError(f"{where} is empty")
     if kind is Path:
-        return Path(text).expanduser()
+        return Path(os.path.expanduser(text))
     try:
         value = _BOOLEANS[word] if kind is bool else kind(text)
     except (KeyError, ValueError):

@@ -54,7 +54,9 @@ class Rig:
             import_engine(self.placement)
 
     def decoder(self) -> Decoder:
-        return make_decoder(self.settings, self.batch_size, self.cores, self.placement.gpu)
+        """Collective."""
+        with self.cluster.agreement():
+            return make_decoder(self.settings, self.batch_size, self.cores, self.placement.gpu)
 
     def engine(self, network: Network, state: State, update: UpdateSettings | None) -> Engine:
         """Collective."""

@@ -23,6 +23,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel
 @dataclass(frozen=True)
 class Weights:
     state: State
+    classes: int  # those trained on, which may be fewer than the outputs
     image_size: int | None = None
     class_names: tuple[str, ...] | None = None
 
@@ -34,6 +35,7 @@ class Weights:
 def save_weights(path: Path, weights: Weights) -> None:
     facts = {
         "version": FORMAT_VERSION,
+        "classes": weights.classes,
         "image_size": weights.image_size,
         "class_names": weights.class_names,
     }
@@ -59,6 +61,7 @@ def load_weights(path: Path) -> Weights:
     names = facts.get("class_names")
     return Weights(
         {name: _as_float32(path, name, tensors[name]) for name in expected},
+        facts.get("classes", expected["fc.bias"][0]),
         facts.get("image_size"),
         tuple(names) if names else None,
     )

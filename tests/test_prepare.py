@@ -82,6 +82,14 @@ def test_downloads_pack_with_labels_in_sorted_wordnet_order(tmp_path, download):
         assert sorted(contents(packed)) == sorted(expected)
 
 
+def test_a_tar_of_class_folders_keeps_its_class_names(tmp_path):
+    names = ("n02085620-Chihuahua", "n02085782 spaniel")
+    write(tmp_path / "dogs.tar", tar_of({f"./all/dogs/{name}/1.jpg": VAL[0][1] for name in names}))
+    assert rn50("prepare", tmp_path / "dogs.tar", tmp_path).returncode == 0
+    packed = load(tmp_path / "dogs.rec")
+    assert (packed.class_names, packed.resized) == (names, False)
+
+
 def test_kaggles_csv_finds_its_images(tmp_path):
     kaggle_download(tmp_path)
     assert contents(load(tmp_path / "LOC_val_solution.csv")) == VAL
@@ -118,6 +126,7 @@ def test_max_side_shrinks_only_larger_images(tmp_path):
     write(tmp_path / "in/b/tall.png", encode(picture(1, 200, 100), "PNG"))
     assert rn50("prepare", tmp_path / "in", tmp_path / "x.rec", "--max-side", 40).returncode == 0
     packed = dict(contents(load(tmp_path / "x.rec")))
+    assert load(tmp_path / "x.rec").resized
     assert packed[0] == small
     assert Image.open(io.BytesIO(packed[1])).size == (20, 40)
 

@@ -107,6 +107,10 @@ def test_shards_join_by_folder_or_pattern(tmp_path):
     write_with_mxnet(tmp_path / "train_1.rec", RECORDS[2:])
     assert contents(load(tmp_path)) == RECORDS
     assert load(tmp_path).store.describe(2).endswith("train_1.rec record 0 at offset 0")
+    write_with_mxnet(tmp_path / "train_3.rec", RECORDS)
+    with pytest.raises(InputError, match="lacks shard 2"):
+        load(tmp_path)
+    (tmp_path / "train_3.rec").unlink()
     write_with_mxnet(tmp_path / "val_0.rec", RECORDS)
     assert contents(load(tmp_path / "train_*.rec")) == RECORDS
     with pytest.raises(InputError, match=r"mixes train_0\.rec with val_0\.rec"):
@@ -147,7 +151,7 @@ def test_a_damaged_record_is_named_and_the_rest_still_read(packed):
 
 
 @given(st.data())
-def test_a_cut_file_is_refused_unless_its_records_are_whole(data):
+def test_a_cut_file_is_refused(data):
     with tempfile.TemporaryDirectory() as folder:
         path = write_with_mxnet(Path(folder, "data.rec"), RECORDS)
         starts = [int(n) for n in path.with_suffix(".idx").read_text().split()[1::2]]
@@ -155,14 +159,8 @@ def test_a_cut_file_is_refused_unless_its_records_are_whole(data):
         near_a_start = st.sampled_from(starts[1:]).flatmap(lambda n: st.integers(n - 9, n + 9))
         keep = data.draw(st.integers(0, len(whole) - 4) | near_a_start)
         path.write_bytes(whole[:keep])
-        try:
-            cut = load(path)
-        except InputError as error:
-            assert "data.rec" in str(error)
-        else:  # only padding was lost from its last record
-            assert 0 <= starts[len(cut)] - keep < 4
-            assert contents(cut) == RECORDS[: len(cut)]
-            assert f"{len(cut)} records" in cut.notes[0]
+        with pytest.raises(InputError, match=r"data\.rec"):
+            load(path)
 
 
 @given(

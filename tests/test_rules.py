@@ -1,20 +1,22 @@
+import numpy as np
 import pytest
 
+from common.data.dataset import Dataset
 from common.results.rules import broken_rules
 from tests.test_settings import parse
 
-IMAGENET = (1000, 1_281_167, 50_000)
 
-
-def broken(preset, *words, data=IMAGENET):
+def broken(preset, *words, train_samples=1_281_167, resized=False):
     settings = parse("--config", preset, "--data-train=t", "--data-val=v", *words)
-    return broken_rules(settings, settings.rank_batch_size(8) * 8, *data)
+    train, val = (Dataset("", None, np.zeros(n), resized=resized) for n in (train_samples, 50_000))
+    return broken_rules(settings, settings.rank_batch_size(8) * 8, 1000, train, val)
 
 
 @pytest.mark.parametrize("preset", ["imagenet-8xa100", "imagenet-8xh100"])
 def test_imagenet_presets_are_closed_on_imagenet_alone(preset):
     assert broken(preset) == []
-    assert broken(preset, data=(1000, 1_281_166, 50_000)) == ["all of ImageNet"]
+    assert broken(preset, train_samples=1_281_166) == ["all of ImageNet"]
+    assert broken(preset, resized=True) == ["the original image files"]
 
 
 @pytest.mark.parametrize(

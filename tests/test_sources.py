@@ -24,7 +24,7 @@ def flat(tmp_path):
 def test_class_folders_with_nesting_case_and_strays(tmp_path):
     images = ["B/x.JPG", "a-1/deep/er/y.Png", "a/z.jpeg"]
     strays = ["a/Thumbs.db", "a/._z.jpeg", ".cache/q.jpg", "__MACOSX/a/z.jpeg", "notes/read.me"]
-    data = load(folders(tmp_path, *images, *strays, "README.txt", "cover.jpg"))
+    data = load(folders(tmp_path, *images, *strays, "README.txt", "cover.jpg", "old.rec"))
     assert data.class_names == ("B", "a", "a-1")
     assert sorted(contents(data)) == [(0, b"B/x.JPG"), (1, b"a/z.jpeg"), (2, images[1].encode())]
 
@@ -57,6 +57,12 @@ def test_a_link_loop_is_refused(tmp_path):
         "\ufeffMy labels\r\n\r\nfile;class\r\na 1.JPEG;1\r\n;\r\nb,2.JPEG; 0\r\n./c.JPEG;1,0;\r\n",
         'name,label\n"a 1.JPEG",1\n"b,2.JPEG","0"\nc.JPEG,1\n',
         "label\tname\n1\tA 1.jpeg\n0\tB,2.jpg\n1\tc.JPEG\n",
+        ',file,label\n0,a 1.JPEG,1\n1,"b,2.JPEG",0\n2,c.JPEG,1\n',
+        "file;width;Label;note\na 1.JPEG;500;1\nb,2.JPEG;375;0;blurred\nc.JPEG;64;1\n",
+        "PredictionString;ImageId\nn00000002 1 2 3 4;a 1\nn00000001 1 2 3 4;b,2\nn00000002;c\n",
+        "a 1.JPEG\tn00000002\t0\t9\nb,2.JPEG\tn00000001\t3\t9\nc.JPEG\tn00000002\t1\t9\n",
+        'id,breed\na 1,pug\n"b,2",beagle\nc,pug\n',
+        "val/a 1.JPEG 1\nval/b,2.JPEG 0\nval\\c.JPEG 1\n",
         "# exported\na 1\t1\nb,2\t0\nc\t1\n",
         "a 1.JPEG tabby cat\nb,2.JPEG beagle\nc.JPEG tabby cat\n",
     ],
@@ -82,7 +88,11 @@ def test_a_label_file_is_found_or_finds_its_images(flat, place):
         ("a 1.JPEG 1\nb,2.JPEG -1\nc.JPEG 1", "line 2: the label '-1' is not a class number"),
         ("a 1.JPEG 1\nb,2.JPEG N/A\nc.JPEG 1", "line 2: the label 'N/A' is not a class number"),
         ("a 1.JPEG 1\nc.JPEG\n", "line 2 needs a name and a label"),
-        ("0\t1\t2\tc.JPEG\n", "line 1 has 2 labels"),
+        ("0\t1\t2\tc.JPEG\n", "line 1 has several columns that could be the label"),
+        ("c.JPEG 1 640\n", "line 1 has several columns that could be the label"),
+        ("c.JPEG,500,375\n", "line 1 has several columns that could be the label"),
+        ("0\t\tc.JPEG\n", "line 1 needs a name and a label"),
+        ("0,c.JPEG,\n1,a 1.JPEG,1\n", "line 2 has more columns than the first row"),
         ("490\n361\n171\n", "no rows of an image's name"),
         ("c.JPEG 1".encode("utf-16"), "not UTF-8"),
     ],
@@ -115,6 +125,7 @@ def dataset(root, classes):
 @pytest.mark.parametrize(
     ("train", "val", "cause"),
     [
+        ("123", [0, 1, 2], "the class named 1 is number 0"),
         ("abc", "abd", "training lacks d"),
         ("abc", "aacc", "validation lacks b"),
         ("abc", [0, 0, 0, 0], "validation has 1 and training has 3"),
@@ -133,6 +144,12 @@ def test_names_decide_the_numbers(tmp_path):
     train, val = dataset(tmp_path / "train", "abc"), dataset(tmp_path / "val", "c")
     assert align_with_training(val, train).labels.tolist() == [2]
     assert align_with_model(val, 4, ("x", "y", "z", "c")).labels.tolist() == [3]
+
+
+def test_a_model_takes_a_subset_only_in_its_own_numbers(tmp_path):
+    assert len(align_with_model(dataset(tmp_path / "kept", [0, 2, 2, 0]), 4, None)) == 4
+    with pytest.raises(InputError, match="has 2 classes and the model has 4"):
+        align_with_model(dataset(tmp_path / "renumbered", [0, 1, 1, 0]), 4, None)
 
 
 def test_model_outputs_cover_the_labels(tmp_path):

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from ..cluster import Cluster
 from ..config import EvalSettings
-from ..data.classes import align_with_model, read_class_names
+from ..data.classes import align_with_model, read_class_names, without_description
 from ..data.sources import open_dataset
 from ..errors import Exit, InputError
 from ..evaluation import Evaluator
@@ -35,10 +35,10 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     location = settings.validation_data
     rig, network = Rig.check(settings, cluster, [location]), weights.network
     data = cluster.from_root(
-        lambda: align_with_model(open_dataset(location), network.classes, weights.class_names)
+        lambda: align_with_model(open_dataset(location), weights.classes, weights.class_names)
     )
     rig.import_framework()
-    engine, decoder = rig.engine(network, weights.state, update=None), rig.decoder()
+    decoder, engine = rig.decoder(), rig.engine(network, weights.state, update=None)
     for line in (rig.describe(engine, decoder), *data.notes):
         terminal.say(line)
     depth = settings.dali_prefetch_queue
@@ -57,9 +57,10 @@ def _load(settings: EvalSettings) -> Weights:
     weights = load_weights(settings.weights)
     if settings.classes is None:
         return weights
-    names, outputs = read_class_names(settings.classes), weights.network.classes
+    names = tuple(map(without_description, read_class_names(settings.classes)))
+    outputs = weights.classes
     if len(names) != outputs:
         raise InputError(
-            f"{settings.classes} names {len(names)} classes, but the model has {outputs} outputs"
+            f"{settings.classes} names {len(names)} classes, but the model has {outputs}"
         )
     return dataclasses.replace(weights, class_names=names)

@@ -60,10 +60,10 @@ def _open_sources(source: Path, output: Path, labels: Path | None) -> dict[Path,
         return {target: open_dataset(Location(source, labels=labels))}
     if is_file:
         raise InputError(f"{source} holds two splits, so the output must be a folder, not {output}")
-    # The smaller first: a missing label file should not wait for a million names to be listed.
+    # The smaller first: a fault in it should not wait for a million images to be listed or packed.
     val = open_dataset(Location(splits["val"], labels=labels))
     train = open_dataset(Location(splits["train"]))
-    return {output / "train.rec": train, output / "val.rec": align_with_training(val, train)}
+    return {output / "val.rec": align_with_training(val, train), output / "train.rec": train}
 
 
 def _split_name(source: Path) -> str:

@@ -16,20 +16,25 @@ from .dataset import Dataset
 IMAGENET_CLASSES = 1000
 IMAGENET_TRAIN_SAMPLES = 1_281_167
 IMAGENET_VAL_SAMPLES = 50_000
-WORDNET_ID = re.compile(r"n\d{8}\b")
+WORDNET_ID = re.compile(r"n\d{8}(?!\S)")
 _MAX_CLASS_LIST_BYTES = 64 << 20
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line, in label order. Words after a WordNet id are its description."""
-    lines = filter(None, map(str.strip, read_text(path, _MAX_CLASS_LIST_BYTES).split("\n")))
-    names = tuple(match[0] if (match := WORDNET_ID.match(line)) else line for line in lines)
+    """One name a line, in label order."""
+    names = tuple(filter(None, map(str.strip, read_text(path, _MAX_CLASS_LIST_BYTES).split("\n"))))
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"{path} must name 1 to {MAX_CLASSES:,} classes, not {len(names):,}")
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path} names the class {name} {count} times")
     return names
+
+
+def without_description(name: str) -> str:
+    """ImageNet's files follow a WordNet id with words or with bounding boxes."""
+    match = WORDNET_ID.match(name)
+    return match[0] if match else name
 
 
 def model_outputs(train: Dataset, requested: int | None) -> int:
@@ -46,6 +51,7 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
     trained = np.flatnonzero(np.bincount(train.labels))
     could_cover = len(val) >= len(trained)
     disagree = f"the classes of {val.path} and {train.path} disagree"
+    _refuse_two_readings(val.class_names, train.class_names, val)
     if val.class_names and train.class_names:
         absent = {train.class_names[label] for label in trained} - set(val.class_names)
         val = relabel(val, train.class_names, disagree, "training")
@@ -66,20 +72,20 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
     return val
 
 
-def align_with_model(val: Dataset, outputs: int, names: tuple[str, ...] | None) -> Dataset:
+def align_with_model(val: Dataset, classes: int, names: tuple[str, ...] | None) -> Dataset:
     """`val` with a trained model's label numbers. It may hold just some of the classes."""
+    _refuse_two_readings(val.class_names, names, val)
     if val.class_names and names:
         return relabel(val, names, f"the classes of {val.path} are not the model's", "the model")
-    if val.class_names and val.class_count != outputs:
+    refuse_labels_from(classes, val, f"the model has {classes} classes")
+    # Labels that run from 0 without a gap were numbered for this set, and not for the model.
+    self_numbered = val.class_names or (len(val) >= classes and np.bincount(val.labels).all())
+    if self_numbered and val.class_count != classes:
+        unnamed = "with --classes" if val.class_names else "in a .classes.txt file and --classes"
         raise InputError(
-            f"{val.path} has {val.class_count} classes and the model has {outputs} unnamed "
-            "outputs; name them with --classes"
+            f"{val.path} has {val.class_count} classes and the model has {classes}; "
+            f"name them {unnamed}"
         )
-    if len(val) >= outputs and not val.labels.any():
-        raise InputError(
-            f"every image in {val.path} has label 0; was it packed from a flat folder?"
-        )
-    refuse_labels_from(outputs, val, f"the model has {outputs} outputs")
     return val
 
 
@@ -96,6 +102,21 @@ def refuse_labels_from(limit: int, data: Dataset, reason: str) -> None:
     sample = int(data.labels.argmax())
     if data.labels[sample] >= limit:
         raise data.refusal(sample, f"its label {data.labels[sample]} is out of range, as {reason}")
+
+
+def _refuse_two_readings(
+    names: tuple[str, ...] | None, others: tuple[str, ...] | None, val: Dataset
+) -> None:
+    """Folder `10` sorts third, so a bare label 10 could mean it or the eleventh folder."""
+    named = (names or others) if bool(names) != bool(others) else None
+    if named and all(name.isdecimal() for name in named):
+        for place, name in enumerate(named):
+            if int(name) != place:
+                raise InputError(
+                    f"cannot match the classes of {val.path}: the class named {name} is number "
+                    f"{place} in sorted order, and the other side has only numbers; use one form "
+                    "for both, or name the folders 00, 01, 02..."
+                )
 
 
 def _some(names: Collection[str]) -> str:

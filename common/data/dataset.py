@@ -46,6 +46,7 @@ class Dataset:
     labels: np.ndarray  # int32; -1 where a record has no usable label
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    resized: bool = False
 
     def __post_init__(self) -> None:
         if not len(self):

@@ -51,6 +51,10 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def has_images(folder: Path) -> bool:
+    return any(is_image_name(name) for (name,) in _walk(folder, "", ()))
+
+
 def list_images(root: Path) -> FileStore:
     """Every image below a folder in sorted order, or in a tar in its own order."""
     names, spans, ignored = Names(), array("q"), 0
@@ -63,8 +67,13 @@ def list_images(root: Path) -> FileStore:
             names.append(name)
             spans.extend(span)
             refuse_too_many(len(names), root)
-    table = None if in_folder else np.array(spans, np.int64).reshape(-1, 2)
-    return FileStore(str(root.absolute()), names, table, ignored)
+    if in_folder:
+        return FileStore(str(root.absolute()), names, None, ignored)
+    # `tar cf train.tar train` wraps everything in a folder that is not a class.
+    ends = [min(names), max(names)] if names else [""]
+    if wrapper := os.path.commonpath([os.path.dirname(name) for name in ends]):
+        names = Names(name[len(wrapper) + 1 :] for name in names)
+    return FileStore(str(root.absolute()), names, np.array(spans).reshape(-1, 2), ignored)
 
 
 def _is_hidden(name: str) -> bool:
@@ -103,7 +112,7 @@ def _members(file: IO[bytes], start: int, end: int) -> Iterator[tuple[str, int, 
     with tarfile.TarFile(fileobj=file) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all
-            name = os.path.normpath(member.name)
+            name = os.path.normpath(member.name).lstrip("/")
             if member.isdir() or any(map(_is_hidden, name.split("/"))):
                 continue
             if member.isreg() and not member.issparse():

@@ -1,6 +1,7 @@
 """Gives listed image files their classes: from their folders, or from a label file."""
 
 import itertools
+import os
 import posixpath
 import re
 from array import array
@@ -49,8 +50,11 @@ def label_by_file(path: Path, files: FileStore, label_file: Path, whole: bool) -
     """The images that the file lists. With `whole`, it must list them all."""
     exact, loose, found = array("q"), array("q"), array("i")
     seen: dict[str, int] = {}
+    # Names may also be absolute, or relative to the label file.
+    absolute, relative = os.path.abspath(files.root), os.path.relpath(files.root, label_file.parent)
     for row in read_rows(label_file):
-        name = posixpath.normpath(row.name.replace("\\", "/")).removeprefix(files.root + "/")
+        name = posixpath.normpath(row.name.replace("\\", "/"))
+        name = name.removeprefix(absolute + "/").removeprefix(relative + "/")
         exact.append(hash(name))
         loose.append(hash(_loosely(name)))
         found.append(seen.setdefault(row.label, len(seen)))

@@ -47,8 +47,12 @@ def make_decoder(settings: InputSettings, batch_size: int, cores: int, gpu: int 
     size, threads = settings.image_size, settings.dali_threads or cores
     if choose_decoder(settings) == "pillow":
         return PillowDecoder(size, threads)
-    from .dali_decoder import DaliDecoder
-
+    try:
+        from .dali_decoder import DaliDecoder
+    except ImportError as error:
+        raise InputError(
+            f"DALI is installed but does not load ({error}); try --decoder pillow"
+        ) from None
     return DaliDecoder(size, batch_size, threads, gpu, settings.dali_hw_decoder_load)
 
 

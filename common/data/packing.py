@@ -80,6 +80,8 @@ def _scratch_folder(target: Path) -> Iterator[Path]:
 def _records(
     data: Dataset, order: np.ndarray, max_side: int | None, threads: int
 ) -> Iterator[list[Record]]:
+    resized = data.resized or max_side is not None
+
     def pack_group(first: int) -> list[Record]:
         samples = order[first : first + _RECORDS_A_TASK]
         records = []
@@ -88,7 +90,7 @@ def _records(
                 stored = _fitted(image, max_side)
             except BadImage as error:
                 raise data.refusal(sample, error) from None
-            records.append(recordio.pack(stored, int(data.labels[sample]), first + index))
+            records.append(recordio.pack(stored, int(data.labels[sample]), first + index, resized))
         return records
 
     return map_ahead(pack_group, range(0, len(order), _RECORDS_A_TASK), threads)

@@ -16,7 +16,7 @@ from ..config import MAX_CLASSES
 from ..errors import InputError, RunError
 from ..files import reading, write_whole
 from . import recordio
-from .dataset import MAX_IMAGE_BYTES, MAX_SAMPLES, BadImage, refuse_too_many
+from .dataset import MAX_IMAGE_BYTES, BadImage, refuse_too_many
 
 _RECORDS_A_TASK = 1024
 _READERS = 16  # cold storage serves many scattered reads at once
@@ -39,7 +39,7 @@ def index_records(path: Path, idx: Path) -> RecordIndex:
         status = os.fstat(file.fileno())
         cache = _cache_file(path, status)
         for hint in (idx, cache):
-            bounds = _read_hint(hint, status.st_size)
+            bounds = _bounds(_read_offsets(hint), status.st_size)
             if bounds is not None:
                 labels, exact = _inspect(file.fileno(), bounds)
                 if exact.all():
@@ -49,23 +49,42 @@ def index_records(path: Path, idx: Path) -> RecordIndex:
         if not exact.all():
             bounds = np.union1d(bounds, _damaged_starts(file.fileno(), bounds, exact))
             return RecordIndex(bounds, _inspect(file.fileno(), bounds)[0])
+    _refuse_lost_tail(path, idx, bounds)
     _remember(cache, bounds[:-1])
     fault = f"does not match the {len(labels):,} records" if idx.exists() else "is missing"
     return RecordIndex(bounds, labels, f"{idx} {fault}, so the index of {path.name} was rebuilt")
 
 
-def _read_hint(idx: Path, size: int) -> np.ndarray | None:
+def _read_offsets(idx: Path) -> np.ndarray:
+    """Sorted. An index that cannot be read has none."""
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file
-            bounds = np.loadtxt(idx, np.int64, usecols=-1, ndmin=1, encoding="utf-8-sig")
+            offsets = np.loadtxt(idx, np.int64, usecols=-1, ndmin=1, encoding="utf-8-sig")
     except (OSError, ValueError, OverflowError):
-        return None
-    if len(bounds) > MAX_SAMPLES:
-        return None
-    bounds.sort()
-    bounds = np.append(bounds, size)
+        return np.zeros(0, np.int64)
+    refuse_too_many(len(offsets), idx)
+    offsets.sort()
+    return offsets
+
+
+def _bounds(offsets: np.ndarray, size: int) -> np.ndarray | None:
+    bounds = np.append(offsets, size)
     in_order = bounds[0] == 0 and (bounds[1:] > bounds[:-1]).all()
-    return bounds if in_order and not np.bitwise_or.reduce(bounds[:-1]) % 4 else None
+    return bounds if in_order and not np.bitwise_or.reduce(offsets) % 4 else None
+
+
+def _refuse_lost_tail(path: Path, idx: Path, bounds: np.ndarray) -> None:
+    """An index that is right as far as the file goes, and then goes on, is not stale."""
+    listed, count = _read_offsets(idx), len(bounds) - 1
+    if (
+        len(listed) > count
+        and (listed[:count] == bounds[:-1]).all()
+        and listed[count] - bounds[-1] in range(4)
+    ):
+        raise InputError(
+            f"{path} is cut off after {count:,} of the {len(listed):,} records in {idx.name}; "
+            "if it is meant to be shorter, remove that index"
+        )
 
 
 def _inspect(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

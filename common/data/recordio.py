@@ -18,13 +18,16 @@ LENGTH_MASK = (1 << LENGTH_BITS) - 1
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 FRAME = struct.Struct("<II")
 HEADER = struct.Struct("<IfQQ")  # length of the label array or 0, scalar label, id, second id
-ID_END = FRAME.size + 16
+HEAD_BYTES = FRAME.size + HEADER.size
+_RESIZED = int.from_bytes(b"rn50size", "little")  # as the second id, which im2rec leaves 0
 _LABEL = struct.Struct("<f")
 
 
-def pack(image: bytes | memoryview, label: int, number: int) -> list[bytes | memoryview]:
+def pack(
+    image: bytes | memoryview, label: int, number: int, resized: bool = False
+) -> list[bytes | memoryview]:
     """The record's bytes, in pieces so that the image is not copied."""
-    header = HEADER.pack(0, label, number, 0)
+    header = HEADER.pack(0, label, number, _RESIZED if resized else 0)
     words = np.frombuffer(image, "<u4", len(image) // 4)
     if MAGIC_BYTES not in header and not (words == MAGIC).any():
         frame = FRAME.pack(MAGIC, HEADER.size + len(image))
@@ -58,11 +61,12 @@ def stored_length(stored: bytes) -> int:
     return _parts(stored)[1]
 
 
-def record_id(head: bytes) -> int:
-    """The id in a record's first ID_END bytes."""
-    if len(head) < ID_END or not head.startswith(MAGIC_BYTES):
+def identify(head: bytes) -> tuple[int, bool]:
+    """From a record's first HEAD_BYTES: its id, and whether it was packed with a size limit."""
+    if len(head) < HEAD_BYTES or not head.startswith(MAGIC_BYTES):
         raise BadImage("the record's frame is corrupt")
-    return int.from_bytes(head[ID_END - 8 : ID_END], "little")
+    _, _, number, mark = HEADER.unpack_from(head, FRAME.size)
+    return number, mark == _RESIZED
 
 
 def _parts(stored: bytes) -> tuple[list[memoryview], int]:

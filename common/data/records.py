@@ -74,7 +74,9 @@ class _Listing:
         if not self._names:
             return None
         with suppress(OSError, BadImage), self._file.open("rb", buffering=0) as records:
-            record_id = recordio.record_id(os.pread(records.fileno(), recordio.ID_END, offset))
+            record_id, _ = recordio.identify(
+                os.pread(records.fileno(), recordio.HEAD_BYTES, offset)
+            )
             place = self._ids.searchsorted(np.uint64(record_id))
             if place < len(self._ids) and self._ids[place] == record_id:
                 return self._names[self._rows[place]]
@@ -89,6 +91,8 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
             f"{path} mixes {files[0].name} with {files[-1].name}; name one file, or shards "
             "that differ only in a number, as in 'train_*.rec'"
         )
+    if path.is_dir():
+        _refuse_gaps(path, files)
     indexes = [index_records(file, idx or file.with_suffix(".idx")) for file in files]
     counts = [len(index.labels) for index in indexes]
     store = RecordStore(
@@ -103,7 +107,7 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
     if class_names:
         labels[labels >= len(class_names)] = -1
     notes = tuple(index.note for index in indexes if index.note)
-    return Dataset(path, store, labels, class_names, notes)
+    return Dataset(path, store, labels, class_names, notes, any(map(_is_resized, files)))
 
 
 def label_fault(data: Dataset, sample: int) -> InputError:
@@ -120,6 +124,21 @@ def label_fault(data: Dataset, sample: int) -> InputError:
         return data.refusal(sample, error)
     known = f"one of the {len(data.class_names)} listed classes" if data.class_names else None
     return data.refusal(sample, f"its label {label:g} is not {known or 'a class number'}")
+
+
+def _is_resized(file: Path) -> bool:
+    with suppress(BadImage), file.open("rb") as records:
+        return recordio.identify(records.read(recordio.HEAD_BYTES))[1]
+    return False
+
+
+def _refuse_gaps(folder: Path, files: list[Path]) -> None:
+    numbers = (map(int, re.findall(r"\d+", file.stem)) for file in files)
+    for place in map(set, zip(*numbers, strict=False)):
+        if absent := next((n + 1 for n in sorted(place)[:-1] if n + 1 not in place), None):
+            raise InputError(
+                f"{folder} lacks shard {absent}; to use the rest, give a pattern like 'train_*.rec'"
+            )
 
 
 def _class_list(file: Path) -> tuple[str, ...] | None:

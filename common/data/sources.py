@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..files import reading
 from .dataset import Dataset
-from .image_files import list_images
+from .image_files import has_images, list_images
 from .label_files import DEVKIT, LABEL_SUFFIXES, read_rows
 from .labelling import is_flat, label_by_file, label_by_folder
 from .locations import Location
@@ -29,8 +29,9 @@ def open_unchecked(location: Location) -> Dataset:
     paths = location.paths()
     path, label_file = paths[0], location.labels
     with reading(path):
-        if len(paths) == 1 and path.is_dir():
-            paths = _files_with(path, (".rec",)) or paths
+        shards = _files_with(path, (".rec",)) if len(paths) == 1 and path.is_dir() else []
+        if shards and not has_images(path):
+            paths = shards
         if len(paths) > 1 or _is_records(paths[0]):
             if label_file:
                 raise InputError(f"{path} has its labels inside, so {label_file} cannot be used")
@@ -75,6 +76,8 @@ def _labels_of(images: Path) -> Path:
             raise InputError(f"both {found[0]} and {found[1]} could label {images}; name one")
         if found:
             return found[0]
+    if len(beside) == 1:
+        return beside[0]  # reading it will say what is wrong with it
     raise InputError(
         f"{images} is flat: it has no class folders and no label file was found; "
         "name one with --data-val-labels, --data-train-labels or --labels"
@@ -107,4 +110,6 @@ def _lists(candidate: Path, images: Path) -> bool:
 
 def _holds(folder: Path, name: str) -> bool:
     path = folder / name.replace("\\", "/")
+    if not folder.is_dir() or not path.absolute().is_relative_to(folder.absolute()):
+        return False
     return os.path.isfile(path) or any(glob.iglob(glob.escape(str(path)) + ".*"))

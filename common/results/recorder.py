@@ -13,8 +13,8 @@ from .mllog import MlperfLog
 INPUT_BOUND_SHARE = 0.1
 _INPUT_HINT = (
     "Input is the bottleneck: a rank waited for images for {share:.0%} of that epoch. Give each "
-    "rank more cores or --dali-threads, or pack smaller images on a faster disk with "
-    "`rn50 prepare --max-side`. `rn50 bench input` times the input alone."
+    "rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
+    "(outside the closed division, with --max-side). `rn50 bench input` times the input alone."
 )
 
 

@@ -4,20 +4,22 @@ import math
 
 from ..config import POLYNOMIAL, TrainSettings
 from ..data.classes import IMAGENET_CLASSES, IMAGENET_TRAIN_SAMPLES, IMAGENET_VAL_SAMPLES
+from ..data.dataset import Dataset
 
 TARGET_TOP1 = 0.759
 _FREE_MOMENTUM_BATCH = 32768
 
 
 def broken_rules(
-    settings: TrainSettings, global_batch: int, classes: int, train_samples: int, eval_samples: int
+    settings: TrainSettings, global_batch: int, classes: int, train: Dataset, val: Dataset
 ) -> list[str]:
     """What the closed division asks for and this run does not do."""
     s, lars, sgd = settings, settings.optimizer == "lars", settings.optimizer == "sgd"
-    is_imagenet = (train_samples, eval_samples) == (IMAGENET_TRAIN_SAMPLES, IMAGENET_VAL_SAMPLES)
+    is_imagenet = (len(train), len(val)) == (IMAGENET_TRAIN_SAMPLES, IMAGENET_VAL_SAMPLES)
     free_momentum = lars and global_batch >= _FREE_MOMENTUM_BATCH
     kept = {
         "all of ImageNet": is_imagenet and classes in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1),
+        "the original image files": not train.resized and not val.resized,
         "224-pixel images": s.image_size == 224,
         "crop areas from 0.05 to 1": (s.min_random_area, s.max_random_area) == (0.05, 1),
         "LARS or SGD": lars or sgd,
