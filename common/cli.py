@@ -10,7 +10,7 @@ from . import __version__
 from .cluster import Cluster
 from .errors import Exit, InputError, RunError
 from .flags import Parser, suggest
-from .hardware import keep_freed_memory
+from .hardware import allow_many_open_files, keep_freed_memory
 from .terminal import Terminal, complain
 
 COMMANDS = {
@@ -24,6 +24,7 @@ COMMANDS = {
 
 def main(words: list[str] | None = None) -> int:
     keep_freed_memory()
+    allow_many_open_files()
     cluster = Cluster()
     try:
         cluster = Cluster.join()

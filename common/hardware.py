@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import resource
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,6 +80,12 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MALLOC_MMAP_MAX, 0)
     libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
+
+
+def allow_many_open_files() -> None:
+    """Each reading thread holds dozens, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
 
 
 def _cpu_fact(key: str) -> str:

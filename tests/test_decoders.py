@@ -29,6 +29,8 @@ JPEG = encode(PICTURE, quality=98)
 def with_orientation(orientation, kind):
     """A file that displays as PICTURE, going by Pillow's own reading of the tag."""
     exif = Image.Exif()
+    exif.endian = "<>"[orientation % 2]
+    exif[0x010F] = "a camera"
     exif[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
     stored = PICTURE.copy()
     stored.info["exif"] = exif.tobytes()

@@ -11,11 +11,11 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import InputError
+from .bulk_read import MAX_RANGES, read_ranges
 
 MAX_SAMPLES = 200_000_000
 MAX_IMAGE_BYTES = 128 << 20
 WHOLE_FILE = -1
-_READS_IN_FLIGHT = 64
 
 Extent = tuple[str, int, int]  # file, offset, and length or WHOLE_FILE
 
@@ -29,7 +29,7 @@ class Store(Protocol):
 
     def extents(self, samples: np.ndarray) -> list[Extent]: ...
 
-    def unwrap(self, stored: bytes) -> memoryview:
+    def unwrap(self, stored: memoryview) -> memoryview:
         """The encoded image within an extent's bytes."""
 
     def describe(self, sample: int) -> str:
@@ -63,8 +63,8 @@ class Dataset:
     def read(self, samples: np.ndarray) -> list[memoryview]:
         """The encoded images."""
         images: list[memoryview] = []
-        for start in range(0, len(samples), _READS_IN_FLIGHT):
-            group = samples[start : start + _READS_IN_FLIGHT]
+        for start in range(0, len(samples), MAX_RANGES):
+            group = samples[start : start + MAX_RANGES]
             try:
                 images += map(self.store.unwrap, _read_extents(self.store.extents(group)))
             except (BadImage, OSError) as error:
@@ -106,11 +106,10 @@ def refuse_too_many(count: int, path: Path) -> None:
         raise InputError(f"{path} holds more than the limit of {MAX_SAMPLES:,} images")
 
 
-def _read_extents(extents: list[Extent]) -> list[bytes]:
-    """Announces every read before the first, so that the disk serves them in parallel."""
+def _read_extents(extents: list[Extent]) -> list[memoryview]:
     with ExitStack() as stack:
         descriptors: dict[str, int] = {}
-        reads = []
+        ranges = []
         for path, offset, length in extents:
             if path not in descriptors:
                 descriptors[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -120,7 +119,5 @@ def _read_extents(extents: list[Extent]) -> list[bytes]:
                 length = os.fstat(descriptor).st_size
             if length > MAX_IMAGE_BYTES:
                 raise BadImage(f"its {length:,} bytes exceed the limit of {MAX_IMAGE_BYTES:,}")
-            if length:
-                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-            reads.append((descriptor, length, offset))
-        return [os.pread(*read) for read in reads]
+            ranges.append((descriptor, offset, length))
+        return read_ranges(ranges)

@@ -33,8 +33,8 @@ class FileStore:
             return [(f"{self.root}/{self.names[i]}", 0, WHOLE_FILE) for i in samples.tolist()]
         return [(self.root, offset, length) for offset, length in self.spans[samples].tolist()]
 
-    def unwrap(self, stored: bytes) -> memoryview:
-        return memoryview(stored)
+    def unwrap(self, stored: memoryview) -> memoryview:
+        return stored
 
     def describe(self, sample: int) -> str:
         return f"{self.root}/{self.names[sample]}"

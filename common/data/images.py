@@ -4,7 +4,7 @@ import io
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -76,15 +76,17 @@ def _opened(data: memoryview) -> Iterator[Image.Image]:
 
 def _orientation(exif: bytes | None) -> int | None:
     """None for an image that is upright as stored, or whose EXIF is unreadable."""
-    if not exif:
-        return None
-    try:
-        tags = Image.Exif()
-        tags.load(exif)
-        orientation = tags.get(ExifTags.Base.Orientation)
-    except Exception:
-        return None
-    return orientation if orientation in _UPRIGHT else None
+    # Image.Exif takes 60 µs, which is twice a rank's whole budget for an image.
+    tiff = (exif or b"").removeprefix(_EXIF)
+    order = "<" if tiff.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (start,) = struct.unpack_from(order + "I", tiff, 4)
+        (count,) = struct.unpack_from(order + "H", tiff, start)
+        for entry in range(start + 2, start + 2 + 12 * count, 12):
+            tag, value = struct.unpack_from(order + "H6xH", tiff, entry)
+            if tag == ExifTags.Base.Orientation:
+                return value if value in _UPRIGHT else None
+    return None
 
 
 def _ordinary_jpeg(data: memoryview) -> Header | None:

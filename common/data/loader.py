@@ -1,4 +1,4 @@
-"""Runs reading and decoding ahead of the model, each on a thread of its own."""
+"""Runs reading and decoding ahead of the model, on threads of their own."""
 
 import importlib.util
 import time
@@ -69,7 +69,8 @@ class Loader(Iterator[Batch]):
     ) -> None:
         self._data, self._plans = data, iter(plans)
         self._decode, self._crop_areas = decode, crop_areas
-        self._reader, self._decoder = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        # One reader copies bytes while the other parses headers.
+        self._reader, self._decoder = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._ahead = deque(self._request() for _ in range(depth))
         self.waited_seconds = 0.0
 
@@ -87,10 +88,10 @@ class Loader(Iterator[Batch]):
         self._reader.shutdown(cancel_futures=True)
 
     def _request(self) -> Future[Batch | None]:
-        return self._decoder.submit(self._finish, self._reader.submit(self._read))
+        reading = self._reader.submit(self._read, next(self._plans, None))
+        return self._decoder.submit(self._finish, reading)
 
-    def _read(self) -> EncodedBatch | None:
-        plan = next(self._plans, None)
+    def _read(self, plan: Plan | None) -> EncodedBatch | None:
         return read_batch(self._data, plan, self._crop_areas) if plan else None
 
     def _finish(self, reading: Future[EncodedBatch | None]) -> Batch | None:

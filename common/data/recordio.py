@@ -42,7 +42,7 @@ def pack(
     ]
 
 
-def unpack(stored: bytes) -> tuple[float, memoryview]:
+def unpack(stored: bytes | memoryview) -> tuple[float, memoryview]:
     """The label and image of the record that `stored` starts with."""
     parts, _ = _parts(stored)
     payload = parts[0] if len(parts) == 1 else memoryview(MAGIC_BYTES.join(parts))
@@ -69,7 +69,7 @@ def identify(head: bytes) -> tuple[int, bool]:
     return number, mark == _RESIZED
 
 
-def _parts(stored: bytes) -> tuple[list[memoryview], int]:
+def _parts(stored: bytes | memoryview) -> tuple[list[memoryview], int]:
     parts, position, allowed = [], 0, (WHOLE, FIRST)
     while True:
         start = position + FRAME.size

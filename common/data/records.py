@@ -34,7 +34,7 @@ class RecordStore:
         files = (self.files[shard] for shard in shards.tolist())
         return list(zip(files, starts.tolist(), lengths.tolist(), strict=True))
 
-    def unwrap(self, stored: bytes) -> memoryview:
+    def unwrap(self, stored: memoryview) -> memoryview:
         return recordio.unpack(stored)[1]
 
     def describe(self, sample: int) -> str:
