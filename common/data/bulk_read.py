@@ -26,12 +26,13 @@ def read_ranges(ranges: list[tuple[int, int, int]]) -> list[memoryview]:
     descriptors, offsets, lengths = np.array(ranges, np.int64).T
     ends = lengths.cumsum()
     buffer = np.empty(ends[-1], np.uint8)
-    whole = memoryview(buffer)
+    whole = buffer.data
     parts = [whole[a:b] for a, b in zip((ends - lengths).tolist(), ends.tolist(), strict=True)]
     copied = _copy_cached(descriptors, offsets, lengths, buffer.ctypes.data + ends - lengths)
     missed = np.flatnonzero(copied != lengths).tolist()
     for index in missed:  # all announced before the first, so that the disk works in parallel
-        os.posix_fadvise(*ranges[index], os.POSIX_FADV_WILLNEED)
+        descriptor, offset, length = ranges[index]
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
     for index in missed:
         descriptor, offset, length = ranges[index]
         parts[index] = memoryview(os.pread(descriptor, length, offset))
