@@ -16,9 +16,11 @@ from .terminal import Terminal, complain
 COMMANDS = {
     "train": "train ResNet-50 and report the time to accuracy",
     "eval": "score a safetensors file on a validation set",
+    "export": "write a model for torchvision, MXNet or ONNX",
     "prepare": "pack a data set into shuffled RecordIO",
     "verify": "decode a whole data set and name every bad image",
     "bench": "time a part of training alone",
+    "doctor": "check that this machine or job can train",
 }
 
 
@@ -31,7 +33,7 @@ def main(words: list[str] | None = None) -> int:
         return _dispatch(sys.argv[1:] if words is None else words, cluster)
     except RunError as error:
         if cluster.size > 1 and not error.on_every_rank:
-            complain(f"rank {cluster.rank} on {cluster.hosts[cluster.rank]}: {error}")
+            complain(f"{cluster.name(cluster.rank)}: {error}")
             cluster.abort(error.status)
         if cluster.is_root:
             complain(str(error))

@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 # Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as srun.
 _LAUNCHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LONGEST_NAP_SECONDS = 0.002
 
 
 class Cluster:
@@ -43,17 +44,28 @@ class Cluster:
         except (ImportError, RuntimeError) as error:
             problem = f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})"
         else:
-            if MPI.COMM_WORLD.size == (expected or MPI.COMM_WORLD.size):
-                return cls(Intracomm(MPI.COMM_WORLD))
-            problem = f"{expected} ranks were launched, but each one finds itself alone"
-        if launched:
-            time.sleep(2)  # rank 0 speaks for all, and the launcher may kill it once one exits
+            world = MPI.COMM_WORLD
+            if (world.rank, world.size) == (launched, expected or world.size):
+                return cls(Intracomm(world))
+            problem = (
+                f"{expected or 'several'} ranks were launched, but each one finds itself alone"
+            )
+        if launched > (0 if expected else 1):  # with no size to go by, rank 0 notices nothing
+            time.sleep(
+                2
+            )  # one rank speaks for all, and the launcher may kill it once another exits
             sys.exit(InputError.status)
         raise InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
 
     @property
     def is_root(self) -> bool:
         return self.rank == 0
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.hosts[rank]}"
+
+    def names(self, ranks: list[int]) -> str:
+        return self.name(ranks[0]) + (f" and {len(ranks) - 1} more" if len(ranks) > 1 else "")
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -65,6 +77,19 @@ class Cluster:
         total = np.empty_like(values)
         self.comm.Allreduce(values, total)
         return total
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return (self.sum(values.astype(np.float64)) / self.size).astype(values.dtype)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank set it."""
+        mine = np.array(flags, np.int32)
+        total = mine.copy()
+        if self.comm:
+            request, started = self.comm.Iallreduce(mine, total), time.monotonic()
+            while not request.Test():  # MPI's own wait spins, on a core that the engine is using
+                time.sleep(min((time.monotonic() - started) / 8, _LONGEST_NAP_SECONDS))
+        return [bool(count) for count in total]
 
     def barrier(self) -> None:
         if self.comm:
@@ -87,20 +112,21 @@ class Cluster:
         for rank, found in enumerate(self.gather(failure)):
             if found is not None:
                 if rank:
-                    found = type(found)(f"rank {rank} on {self.hosts[rank]}: {found}")
+                    found = type(found)(f"{self.name(rank)}: {found}")
                 found.on_every_rank = True
                 raise found
 
     def refuse_ranks(self, command: str) -> None:
         with self.agreement():
             if self.size > 1:
-                raise InputError(f"rn50 {command} uses every core itself; run it without mpirun")
+                raise InputError(f"rn50 {command} is one process; run it without mpirun")
 
     def abort(self, status: int) -> NoReturn:
         """End every rank now, since the others may be waiting for this one."""
         sys.stdout.flush()
         sys.stderr.flush()
         if self.comm:
+            time.sleep(0.2)  # the launcher drops output that it has not passed on yet
             self.comm.Abort(status)
         os._exit(status)
 

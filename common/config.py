@@ -48,7 +48,7 @@ class InputSettings(Settings):
     """Input pipeline"""
 
     image_shape: str = option("3,224,224", "channels,height,width, or one side in pixels")
-    batch_size: int | None = option(None, "images a step on each rank", least=1, most=MAX_BATCH)
+    batch_size: int | None = option(None, "images a batch on each rank", least=1, most=MAX_BATCH)
     global_batch_size: int | None = option(
         128, "images a step over all ranks, in place of --batch-size", least=1, most=MAX_BATCH
     )
@@ -81,16 +81,17 @@ class InputSettings(Settings):
             )
         return int(match[1] or match[2])
 
-    def rank_batch_size(self, ranks: int) -> int:
+    def rank_batch_size(self, ranks: int, accumulate: int = 1) -> int:
         if self.batch_size is not None:
             return self.batch_size
         assert self.global_batch_size is not None
-        if self.global_batch_size % ranks:
+        if self.global_batch_size % (ranks * accumulate):
+            parts = f"{ranks} ranks" + (f" of {accumulate} batches" if accumulate > 1 else "")
             raise InputError(
-                f"a global batch of {self.global_batch_size} does not divide among {ranks} ranks; "
+                f"a global batch of {self.global_batch_size} does not divide among {parts}; "
                 "give --batch-size or another --global-batch-size"
             )
-        return self.global_batch_size // ranks
+        return self.global_batch_size // (ranks * accumulate)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +146,7 @@ class UpdateSettings(Settings):
     """Loss and optimizer"""
 
     optimizer: Literal["lars", "sgd", "adamw"] = option("lars", "all keep fp32 master weights")
+    accumulate: int = option(1, "batches whose gradients make one step", least=1, most=MAX_BATCH)
     mom: float = option(0.9, "momentum, or AdamW's beta1", least=0, below=1)
     wd: float = option(5e-5, "weight decay, of convolution and dense weights", least=0)
     lars_eta: float = option(0.001, "LARS trust coefficient", least=0)
@@ -201,7 +203,18 @@ class ScheduleSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResilienceSettings(Settings):
+    """Checkpoints and failures"""
+
+    resume: bool = option(False, "carry on from the newest checkpoint in --output-dir, if any")
+    keep_checkpoints: int = option(2, "how many to keep; 0 writes none", least=0)
+    checkpoint_minutes: float = option(15.0, "longest time between checkpoints", above=0)
+    timeout_seconds: float = option(600.0, "end a job that is stalled for this long", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(
+    ResilienceSettings,
     ScheduleSettings,
     UpdateSettings,
     InputSettings,
@@ -225,12 +238,19 @@ class TrainSettings(
         "onprem", "availability of that system"
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume and self.output_dir is None:
+            raise InputError("--resume needs the run's --output-dir")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
     """Model"""
 
-    weights: Path | None = option(None, "a safetensors file from rn50, torchvision or timm")
+    weights: Path | None = option(
+        None, "safetensors from rn50, torchvision or timm, or a checkpoint"
+    )
     classes: Path | None = option(None, "text file that names the model's outputs, one a line")
 
     def __post_init__(self) -> None:

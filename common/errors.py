@@ -8,6 +8,7 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     TARGET_MISSED = 3
+    STOPPED = 75
     INTERRUPTED = 130
 
 
@@ -23,3 +24,24 @@ class InputError(RunError):
     """Bad settings or data."""
 
     status = Exit.BAD_INPUT
+
+
+class Interrupted(RunError):
+    """Ctrl-C, at a time when there was no checkpoint to take."""
+
+    status = Exit.INTERRUPTED
+
+
+class Stopped(RunError):
+    """A signal, after which a checkpoint was taken."""
+
+    status = Exit.STOPPED
+
+
+def diverged(step: int) -> RunError:
+    error = RunError(
+        f"training diverged by step {step}, and no checkpoint of that was kept; "
+        "try a lower --lr or more warmup"
+    )
+    error.on_every_rank = True
+    return error

@@ -11,7 +11,7 @@ from .data.dataset import Dataset
 from .data.loader import Decoder, Loader
 from .data.sampler import Sampler
 from .engines.protocol import Engine
-from .resnet import Network
+from .resnet import Network, pack_statistics, unpack_statistics
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,5 @@ def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int
 def average_statistics(engine: Engine, network: Network, cluster: Cluster) -> None:
     """Each rank saw other images, and all must evaluate one model. Collective."""
     if cluster.size > 1:
-        state = engine.state(network.statistics)
-        mean = cluster.sum(np.concatenate(list(state.values()), dtype=np.float64)) / cluster.size
-        parts = np.split(mean.astype(np.float32), np.cumsum([len(v) for v in state.values()])[:-1])
-        engine.load_state(dict(zip(state, parts, strict=True)))
+        mean = cluster.mean(pack_statistics(engine.state(network.statistics)))
+        engine.load_state(unpack_statistics(mean, network))

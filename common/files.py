@@ -1,9 +1,11 @@
 """Reading and writing files so that a failure names the file and leaves nothing half made."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 from .errors import InputError, RunError
 
@@ -42,10 +44,26 @@ def write_whole(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            partial.write_bytes(content)
+            sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def try_lock(file: IO[Any]) -> bool:
+    """False if another process holds the lock. It lasts as long as the file is open."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some cluster file systems have no locks at all
+        return not isinstance(error, BlockingIOError)
+    return True

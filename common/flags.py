@@ -82,6 +82,10 @@ def resolve(kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
 
 def to_toml(settings: Settings) -> str:
     """A config file that gives these settings back from any working folder."""
+    return tomli_w.dumps(to_entries(settings))
+
+
+def to_entries(settings: Settings) -> dict[str, Any]:
     entries = {}
     for name, field in _fields(type(settings)).items():
         value = getattr(settings, name)
@@ -89,7 +93,7 @@ def to_toml(settings: Settings) -> str:
             value = str(anchored(value, Path.cwd()))
         if value is not None or field.default is not None:
             entries[name] = NONE if value is None else value
-    return tomli_w.dumps(entries)
+    return entries
 
 
 def preset_names() -> list[str]:

@@ -12,6 +12,7 @@ Shapes = dict[str, tuple[int, ...]]
 # (bottleneck width, blocks, stride) of each stage.
 RESNET50_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
 EXPANSION = 4
+NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 BN_EPSILON = 1e-5
 BN_DECAY = 0.9
 DENSE_INITIAL_STD = 0.01
@@ -111,6 +112,15 @@ class Network:
 def is_matrix(shape: tuple[int, ...]) -> bool:
     """Convolution and dense weights. Only they decay, get a trust ratio or drop to 16 bits."""
     return len(shape) > 1
+
+
+def pack_statistics(statistics: State) -> np.ndarray:
+    return np.concatenate(list(statistics.values()))
+
+
+def unpack_statistics(packed: np.ndarray, network: Network) -> State:
+    ends = np.cumsum([length for (length,) in network.statistics.values()])
+    return dict(zip(network.statistics, np.split(packed, ends[:-1]), strict=True))
 
 
 def _block(name: str, inputs: int, width: int, stride: int, projects: bool) -> Block:

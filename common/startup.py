@@ -25,6 +25,7 @@ class Rig:
     cluster: Cluster
     placement: Placement
     batch_size: int
+    accumulate: int
     cores: int
 
     @classmethod
@@ -32,11 +33,12 @@ class Rig:
         cls, settings: TrainSettings | EvalSettings, cluster: Cluster, data: Iterable[Location]
     ) -> "Rig":
         """Collective."""
+        accumulate = settings.accumulate if isinstance(settings, TrainSettings) else 1
         machine = Machine.probe(settings, cluster)
         with cluster.agreement():
             for location in data:
                 location.paths()
-            batch_size = settings.rank_batch_size(cluster.size)
+            batch_size = settings.rank_batch_size(cluster.size, accumulate)
             choose_decoder(settings)
             placement = place(settings, machine, cluster)
         choices = cluster.gather(f"{placement.engine} in {placement.dtype} on {placement.device}")
@@ -46,7 +48,11 @@ class Rig:
                     f"the ranks chose {' and '.join(sorted(set(choices)))}; "
                     "give --engine, --dtype and --device"
                 )
-        return cls(settings, cluster, placement, batch_size, machine.cores)
+        return cls(settings, cluster, placement, batch_size, accumulate, machine.cores)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.cluster.size * self.accumulate
 
     def import_framework(self) -> None:
         """Collective."""
@@ -70,6 +76,8 @@ class Rig:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
         state, batch = engine.state(), made_up_batch(self.batch_size)
         for _ in range(_WARM_UP_STEPS):
+            if self.accumulate > 1:
+                engine.train_step(train_decoder.decode(batch), batch.labels, lr=None)
             engine.train_step(train_decoder.decode(batch), batch.labels, lr=1e-6)
         engine.logits(val_decoder.decode(batch))
         engine.take_totals()

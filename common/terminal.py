@@ -39,10 +39,10 @@ class Terminal:
             print(json.dumps(values), file=self._json_out, flush=True)
 
     @contextmanager
-    def progress(self, total: int, unit: str) -> Iterator[Advance]:
+    def progress(self, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
         """Yields `advance(count, note=None)`: a bar on a terminal, else a line now and then."""
         if not self._interactive:
-            yield self._plain_progress(total, unit)
+            yield self._plain_progress(total, unit, done)
             return
         columns = (
             BarColumn(20),
@@ -52,20 +52,20 @@ class Terminal:
         )
         console = Console(force_terminal=True, soft_wrap=True)
         with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=done)
             yield lambda count, note=None: bar.update(task, advance=count, description=note)
 
-    def _plain_progress(self, total: int, unit: str) -> Advance:
+    def _plain_progress(self, total: int, unit: str, done: int) -> Advance:
         started = shown = time.monotonic()
-        done = 0
+        before = done
 
         def advance(count: int, note: str | None = None) -> None:
             nonlocal done, shown
             done += count
             now = time.monotonic()
-            if note is not None and done and now - shown >= _PLAIN_LINE_SECONDS:
+            if note is not None and done > before and now - shown >= _PLAIN_LINE_SECONDS:
                 shown = now
-                left = timedelta(seconds=round((now - started) * (total - done) / done))
+                left = timedelta(seconds=round((now - started) * (total - done) / (done - before)))
                 self.say(
                     "  ".join(filter(None, (f"{done:,}/{total:,} {unit}", note, f"{left} left")))
                 )

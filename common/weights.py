@@ -1,6 +1,7 @@
 """Model weights in safetensors files, under torchvision's names."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .config import MAX_CLASSES
+from .checkpoint import FACTS, Checkpoint, load_checkpoint, newest_checkpoint
+from .config import MAX_CLASSES, InputSettings
 from .errors import InputError
-from .files import reading, refuse_above, write_whole
+from .files import reading, refuse_above
 from .resnet import Network, State
+from .results.folder import CHECKPOINTS, MODEL, read_finished_summary
 
 FORMAT_VERSION = 1
 MAX_WEIGHTS_BYTES = 10 << 30
@@ -31,19 +34,40 @@ class Weights:
     def network(self) -> Network:
         return Network(len(self.state["fc.bias"]))
 
-
-def save_weights(path: Path, weights: Weights) -> None:
-    facts = {
-        "version": FORMAT_VERSION,
-        "classes": weights.classes,
-        "image_size": weights.image_size,
-        "class_names": weights.class_names,
-    }
-    metadata = {"format": "pt", "rn50": json.dumps(facts)}
-    write_whole(path, safetensors.numpy.save(weights.state, metadata))
+    @property
+    def metadata(self) -> dict[str, str]:
+        facts = {name: value for name, value in vars(self).items() if name != "state"}
+        return {"rn50": json.dumps({"version": FORMAT_VERSION, **facts})}
 
 
-def load_weights(path: Path) -> Weights:
+def to_safetensors(weights: Weights) -> bytes:
+    return safetensors.numpy.save(weights.state, {"format": "pt", **weights.metadata})
+
+
+def load_weights(path: Path, say: Callable[[str], None] = print) -> Weights:
+    """From a safetensors file, a checkpoint, or a run: its model, else its newest checkpoint."""
+    if not path.is_dir():
+        return _read_safetensors(path)
+    if read_finished_summary(path):
+        return _read_safetensors(path / MODEL)
+    folder = path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
+    if (path / FACTS).exists():
+        checkpoint: Checkpoint | None = load_checkpoint(path)
+    else:
+        checkpoint = newest_checkpoint(folder, lambda _, error: say(f"{error}; skipping it"))
+    if checkpoint is None:
+        raise InputError(f"{path} holds no sound checkpoint")
+    say(f"Weights of step {checkpoint.step} in {path}")
+    train, names = checkpoint.data["train"], Network(len(checkpoint.state["fc.bias"])).tensors
+    return Weights(
+        {name: checkpoint.state[name] for name in names},
+        train["classes"],
+        InputSettings(image_shape=checkpoint.settings["image_shape"]).image_size,
+        tuple(train["class_names"]) or None,
+    )
+
+
+def _read_safetensors(path: Path) -> Weights:
     try:
         with reading(path):
             refuse_above(path, MAX_WEIGHTS_BYTES)

@@ -64,7 +64,7 @@ for part in "$@"; do
   esac
   # A cluster's own MPI wins.
   command -v mpirun >/dev/null && mpi="" || mpi=,mpich
-  install --editable ".[$part,dali$mpi]"
+  install --editable ".[$part,dali,onnx$mpi]"
   case $part in
     mxnet*)
       command -v mpicc >/dev/null ||

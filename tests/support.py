@@ -1,13 +1,18 @@
 """Builders that several test files share."""
 
 import io
+import json
+import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
+from common.checkpoint import list_checkpoints, load_checkpoint
 from common.cluster import Cluster
 from common.config import UpdateSettings
 from common.data.locations import Location
@@ -41,6 +46,18 @@ def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluste
     engine = import_engine(placement)(job)
     engine.load_state(network.initial_state(0))
     return engine
+
+
+def torchvision_resnet50(tensors):
+    """torchvision's own model. Its compiled operators, which fit only a CUDA build of torch and
+    which ResNet does not use, are kept out."""
+    for module in ("torchvision._meta_registrations", "torchvision._autograd_registrations"):
+        sys.modules.setdefault(module, types.ModuleType(module))
+    from torchvision.models import resnet50
+
+    model = resnet50(num_classes=len(tensors["fc.bias"]))
+    model.load_state_dict(tensors)
+    return model.eval()
 
 
 def random_batch(seed, batch=8, size=32, classes=SHALLOW.classes):
@@ -100,3 +117,44 @@ def contents(data):
     """Each sample's (label, bytes), in order."""
     images = map(bytes, data.read(np.arange(len(data))))
     return list(zip(data.labels.tolist(), images, strict=True))
+
+
+def small_run(data, output):
+    return [
+        *("train", "--data-train", data / "train", "--data-val", data / "val", "--device", "cpu"),
+        *("--image-shape", 32, "--global-batch-size", 8, "--num-epochs", 2, "--warmup-epochs", 1),
+        *("--dtype", "float32", "--lr", 0.5, "--output-dir", output),
+    ]
+
+
+def events(folder):
+    lines = (folder / "result.txt").read_text().splitlines()
+    return [json.loads(line.removeprefix(":::MLLOG ")) for line in lines]
+
+
+def values(folder):
+    return {event["key"]: event["value"] for event in events(folder)}
+
+
+def metrics(folder, kind):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if row["event"] == kind]
+
+
+def shallow_run(data, output, *flags, faults="", **options):
+    """Nine steps in three epochs; see tests/shallow.py."""
+    words = [*small_run(data, output), "--num-epochs=3", "--threads=1", "--decoder=pillow", *flags]
+    return launch("-m", "tests.shallow", *words, env=os.environ | {"FAULTS": faults}, **options)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def checkpoint_steps(folder):
+    return [load_checkpoint(path).step for path in list_checkpoints(folder / "checkpoints")]
+
+
+def survivors(folder):
+    """The processes that still train into this folder."""
+    return [p for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or ())]

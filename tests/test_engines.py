@@ -98,6 +98,22 @@ def test_overflowed_step_leaves_statistics_alone_too(engine_name):
     assert (totals.loss, totals.samples, totals.skipped_steps) == (0, 0, 1)
 
 
+def test_accumulation_applies_the_mean_gradient(engine_name):
+    start, steps = SHALLOW.initial_state(0), []
+    for seed in (0, 1):
+        engine = make_engine(engine_name, **PLAIN_SGD)
+        engine.train_step(*random_batch(seed), lr=1)
+        steps.append(engine.state())
+    engine = make_engine(engine_name, accumulate=2, **PLAIN_SGD)
+    for _ in range(2):  # the second round must not see the first one's gradients
+        engine.load_state(start)
+        engine.train_step(*random_batch(0), lr=None)
+        engine.train_step(*random_batch(1), lr=1)
+    assert engine.take_totals().samples == 32
+    for name, found in engine.state([f"momentum/{n}" for n in SHALLOW.parameters]).items():
+        assert relative_error(found, (steps[0][name] + steps[1][name]) / 2) < 1e-5, name
+
+
 def test_warm_up_leaves_no_trace(engine_name):
     settings = TrainSettings(
         data_train="x", data_val="x", engine=engine_name, device="cpu", dtype="float32",

@@ -1,7 +1,6 @@
-"""The whole ResNet-50 with timm's trained weights, against Hugging Face's implementation."""
+"""The whole ResNet-50 with timm's trained weights, against torchvision's."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,29 +8,20 @@ import pytest
 import safetensors.torch
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import ResNetConfig, ResNetForImageClassification
 
 from common.errors import InputError
 from common.weights import load_weights
-from tests.support import encode, make_engine, picture, relative_error, rn50, write
-
-LOGIT_TOLERANCE = 1e-3  # fp32 against fp64, on logits of about 10
-RENAMES = (
-    (r"^conv1", "resnet.embedder.embedder.convolution"),
-    (r"^bn1", "resnet.embedder.embedder.normalization"),
-    (r"^fc", "classifier.1"),
-    (r"\.conv(\d)", lambda m: f".layer.{int(m[1]) - 1}.convolution"),
-    (r"\.bn(\d)", lambda m: f".layer.{int(m[1]) - 1}.normalization"),
-    (r"downsample\.0", "shortcut.convolution"),
-    (r"downsample\.1", "shortcut.normalization"),
-    (r"^layer(\d)", lambda m: f"resnet.encoder.stages.{int(m[1]) - 1}.layers"),
+from tests.support import (
+    encode,
+    make_engine,
+    picture,
+    relative_error,
+    rn50,
+    torchvision_resnet50,
+    write,
 )
 
-
-def renamed(name):
-    for pattern, replacement in RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
+LOGIT_TOLERANCE = 1e-3  # fp32 against fp64, on logits of about 10
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +31,12 @@ def timm_file():
 
 @pytest.fixture
 def independent(timm_file):
-    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
-    tensors = safetensors.torch.load_file(timm_file)
-    model.load_state_dict({renamed(name): tensor for name, tensor in tensors.items()})
+    model = torchvision_resnet50(safetensors.torch.load_file(timm_file))
     mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
     def forward(images):
         pixels = (torch.tensor(images).double() / 255 - mean) / std
-        return model(pixels.permute(0, 3, 1, 2)).logits
+        return model(pixels.permute(0, 3, 1, 2))
 
     return model.double().eval(), forward
 
@@ -80,7 +68,7 @@ def test_loss_and_gradient_match(engine_name, timm_file, independent):
     assert engine.take_totals().loss / 8 == pytest.approx(loss.item(), abs=LOGIT_TOLERANCE)
     state = engine.state()
     found = [-state[f"momentum/{name}"].ravel() for name in network.parameters]
-    expected = [model.get_parameter(renamed(name)).grad.ravel() for name in network.parameters]
+    expected = [model.get_parameter(name).grad.ravel() for name in network.parameters]
     assert relative_error(np.concatenate(found), np.concatenate(expected)) < 1e-2
 
 

@@ -44,6 +44,14 @@ def test_evaluation_takes_every_sample_once(samples, batch, ranks):
     assert all(len(plan.samples) == batch for plan in plans)
 
 
+@given(sizes, batches, st.integers(1, 4), st.integers(0, 30))
+def test_a_run_resumes_anywhere_with_accumulation_in_place_of_ranks(samples, batch, parts, done):
+    whole = [list(Sampler(samples, batch, r, parts).run(7, epochs=3)) for r in range(parts)]
+    expected = [plan for step in list(zip(*whole, strict=True))[done:] for plan in step]
+    found = Sampler(samples, batch, accumulate=parts).run(7, epochs=3, steps_done=done)
+    np.testing.assert_equal(list(map(vars, found)), list(map(vars, expected)))
+
+
 def test_each_seed_and_epoch_shuffles_the_whole_set_anew():
     epochs = [epoch_of(10_000, 100, 2, seed, epoch) for seed, epoch in ((1, 1), (1, 2), (2, 1))]
     for columns in (

@@ -12,31 +12,21 @@ import pytest
 from common import fit
 from common.cli import main
 from common.data import loader
-from common.evaluation import Score
+from common.evaluation import Evaluator, Score
+from common.results import rules
 from common.results.recorder import Recorder
-from tests.support import CLASSES, ROOT, SHALLOW, launch, rn50, write
-
-
-def small_run(data, output):
-    return [
-        *("train", "--data-train", data / "train", "--data-val", data / "val", "--device", "cpu"),
-        *("--image-shape", 32, "--global-batch-size", 8, "--num-epochs", 2, "--warmup-epochs", 1),
-        *("--dtype", "float32", "--lr", 0.5, "--output-dir", output),
-    ]
-
-
-def events(folder):
-    lines = (folder / "result.txt").read_text().splitlines()
-    return [json.loads(line.removeprefix(":::MLLOG ")) for line in lines]
-
-
-def values(folder):
-    return {event["key"]: event["value"] for event in events(folder)}
-
-
-def metrics(folder, kind):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row for row in rows if row["event"] == kind]
+from tests.support import (
+    CLASSES,
+    ROOT,
+    SHALLOW,
+    events,
+    launch,
+    metrics,
+    rn50,
+    small_run,
+    values,
+    write,
+)
 
 
 def assert_compliant(folder):
@@ -124,9 +114,8 @@ def test_a_bad_image_stops_every_rank_with_its_name(tiny, tmp_path, split, engin
     bad.write_bytes(bad.read_bytes()[:-200])
     done = rn50(*small_run(tmp_path / "data", tmp_path / "out"), "--engine", engine, ranks=2)
     assert done.returncode == 2
-    assert f"{bad}: it cannot be decoded" in done.stderr
-    status = json.loads((tmp_path / "out/summary.json").read_text())["status"]
-    assert status in ("failed", "unfinished")  # rank 0 may be ended before it hears the cause
+    assert done.stderr.count(f"{bad}: it cannot be decoded") == 1
+    assert json.loads((tmp_path / "out/summary.json").read_text())["status"] == "failed"
 
 
 @pytest.fixture
@@ -137,7 +126,7 @@ def in_process(monkeypatch, tiny, tmp_path):
     def train(*flags, accuracies=None):
         if accuracies:
             scores = (Score(round(1000 * top1), 1000, 1000) for top1 in accuracies)
-            monkeypatch.setattr(fit.Evaluator, "score", lambda *_: next(scores))
+            monkeypatch.setattr(Evaluator, "score", lambda *_: next(scores))
         words = [*small_run(tiny, tmp_path / "out"), "--engine", "torch", "--threads", 1, *flags]
         return main(list(map(str, words))), tmp_path / "out"
 
@@ -175,7 +164,7 @@ def test_divergence_fails_and_saves_no_model(in_process, capsys):
 def as_imagenet(in_process, monkeypatch):
     """The closed recipe, with the tiny set standing in for ImageNet."""
     for name, count in (("TRAIN_SAMPLES", 21), ("VAL_SAMPLES", 6), ("CLASSES", 3)):
-        monkeypatch.setattr(fit.rules, f"IMAGENET_{name}", count)
+        monkeypatch.setattr(rules, f"IMAGENET_{name}", count)
     recipe = ["--config=imagenet-8xh100", "--image-shape=224", "--num-classes=3", "--num-epochs=8"]
     return lambda *flags, **options: in_process(
         *recipe, "--global-batch-size=21", *flags, **options

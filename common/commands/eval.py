@@ -27,7 +27,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with cluster.agreement():
         settings = resolve(EvalSettings, arguments, **_DEFAULTS)
-    weights = cluster.from_root(lambda: _load(settings))
+    weights = cluster.from_root(lambda: _load(settings, terminal))
     if weights.image_size:
         settings = resolve(
             EvalSettings, arguments, **_DEFAULTS, image_shape=str(weights.image_size)
@@ -52,9 +52,9 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     return Exit.DONE
 
 
-def _load(settings: EvalSettings) -> Weights:
+def _load(settings: EvalSettings, terminal: Terminal) -> Weights:
     assert settings.weights
-    weights = load_weights(settings.weights)
+    weights = load_weights(settings.weights, terminal.say)
     if settings.classes is None:
         return weights
     names = tuple(map(without_description, read_class_names(settings.classes)))

@@ -3,16 +3,25 @@
 import dataclasses
 import secrets
 from argparse import Namespace
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from .. import resume
+from ..checkpoint import Checkpoint
 from ..cluster import Cluster
 from ..config import TrainSettings
 from ..errors import Exit
+from ..failures import explain
 from ..fit import fit
 from ..flags import Parser, resolve
-from ..results.folder import RunFolder, claim_folder
+from ..results.folder import RunFolder
+from ..results.recorder import Recorder
 from ..startup import Rig
 from ..terminal import Terminal
+from ..watchdog import Watchdog
+
+_STATUSES = {"target_missed": Exit.TARGET_MISSED, "stopped": Exit.STOPPED}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -22,34 +31,58 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with cluster.agreement():
         given = resolve(TrainSettings, arguments)
-    rig = Rig.check(given, cluster, [given.training_data, given.validation_data])
-    folder = RunFolder(cluster.from_root(lambda: claim_folder(given.output_dir)), cluster.is_root)
-    try:
-        summary = fit(_settle(given, rig), rig, folder, terminal)
-    finally:
-        folder.release_if_unused()
-    terminal.say(f"Output: {folder.path}")
-    terminal.result(summary, _verdict(summary, given.accuracy_threshold))
-    return Exit.TARGET_MISSED if summary["status"] == "target_missed" else Exit.DONE
+    # The folder is released last, as the watchdog records a failure in it.
+    with ExitStack() as cleanup, Watchdog(cluster, given.timeout_seconds) as watchdog:
+        rig = Rig.check(given, cluster, [given.training_data, given.validation_data])
+        with cluster.agreement():
+            claimed = RunFolder.claim(given.output_dir, given.resume) if cluster.is_root else None
+        path = cluster.from_root(lambda: claimed and claimed.path)
+        assert path
+        folder = claimed or RunFolder(path)
+        cleanup.callback(folder.release)
+        summary = cluster.from_root(lambda: resume.finished_summary(path, given, terminal.say))
+        if summary is None:
+            settings, start = cluster.from_root(lambda: _settle(given, rig, folder, terminal))
+            recorder = Recorder(settings, rig, folder, terminal, start)
+            watchdog.explain = partial(explain, batch=(rig.batch_size, rig.accumulate))
+            watchdog.record = recorder.failed
+            fit(settings, rig, recorder, watchdog, start)
+            summary = recorder.summary
+    terminal.say(f"Output: {path}")
+    terminal.result(summary, _verdict(summary))
+    return _STATUSES.get(summary["status"], Exit.DONE)
 
 
-def _settle(given: TrainSettings, rig: Rig) -> TrainSettings:
+def _settle(
+    given: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
+) -> tuple[TrainSettings, Checkpoint | None]:
     """Fill in what was left to chance or to the machine, so that config.toml repeats the run."""
+    start = resume.find_checkpoint(folder.path, terminal.say) if given.resume else None
     placement = rig.placement
     chosen: dict[str, Any] = {
         "engine": placement.engine,
         "device": placement.device,
         "dtype": placement.dtype,
-        "seed": rig.cluster.from_root(lambda: secrets.randbits(31)),
+        "seed": start.settings["seed"] if start else secrets.randbits(31),
         "submission_platform": f"{rig.cluster.size} rank(s) on {placement.device_name}",
     }
     unset = {name: value for name, value in chosen.items() if getattr(given, name) is None}
-    return dataclasses.replace(given, output_dir=None, **unset)
+    settings = dataclasses.replace(given, output_dir=None, resume=False, **unset)
+    return settings, start and resume.adapt(
+        start, settings, rig.cluster.size, rig.global_batch, terminal.say
+    )
 
 
-def _verdict(summary: dict[str, Any], target: float | None) -> str:
+def _verdict(summary: dict[str, Any]) -> str:
+    target = summary["accuracy_threshold"]
+    if summary["status"] == "stopped":
+        return (
+            f"Stopped by a signal, with a checkpoint of step {summary['step']}; --resume carries on"
+        )
     reached = f"{summary['top1']:.2%} top-1 after {summary['epochs']} epoch(s)"
-    seconds = f"{summary['seconds']:.1f} s"
+    seconds = f"{summary['seconds']:.1f} s" + (
+        " of a resumed run" if summary.get("resumed") else ""
+    )
     if target is None:
         return f"Finished in {seconds}: {reached}"
     if summary["status"] == "success":

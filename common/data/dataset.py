@@ -35,6 +35,9 @@ class Store(Protocol):
     def describe(self, sample: int) -> str:
         """Enough for a user to find the sample."""
 
+    def layout(self) -> bytes | bytearray:
+        """What changes if samples are renamed, reordered or repacked, but not if they are moved."""
+
     def source_name(self, sample: int) -> str:
         """The name of the file that the sample first was."""
 
@@ -82,20 +85,20 @@ class Names:
     """Many strings in one buffer."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        self._bytes = bytearray()
+        self.buffer = bytearray()
         self._ends = array("q", [0])
         for name in names:
             self.append(name)
 
     def append(self, name: str) -> None:
-        self._bytes += os.fsencode(name)
-        self._ends.append(len(self._bytes))
+        self.buffer += os.fsencode(name)
+        self._ends.append(len(self.buffer))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> str:
-        return os.fsdecode(bytes(self._bytes[self._ends[index] : self._ends[index + 1]]))
+        return os.fsdecode(bytes(self.buffer[self._ends[index] : self._ends[index + 1]]))
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))

@@ -39,6 +39,9 @@ class FileStore:
     def describe(self, sample: int) -> str:
         return f"{self.root}/{self.names[sample]}"
 
+    def layout(self) -> bytearray:
+        return self.names.buffer
+
     def source_name(self, sample: int) -> str:
         return self.names[sample]
 

@@ -1,6 +1,5 @@
 """Writes a data set as shuffled RecordIO, with its index, listing and class list."""
 
-import fcntl
 import io
 import os
 import shutil
@@ -12,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from ..files import writing
+from ..files import sync, try_lock, writing
 from . import images, recordio
 from .dataset import BadImage, Dataset
 from .parallel import map_ahead
@@ -52,9 +51,7 @@ def pack_dataset(
             parts[CLASS_LIST_SUFFIX].write_bytes(os.fsencode("\n".join(data.class_names) + "\n"))
         else:
             del parts[CLASS_LIST_SUFFIX]
-        for part in parts.values():
-            with part.open("rb") as file:
-                os.fsync(file.fileno())
+        sync(*parts.values())
         for suffix, part in parts.items():
             part.replace(target.with_suffix(suffix))
 
@@ -65,12 +62,8 @@ def _scratch_folder(target: Path) -> Iterator[Path]:
     scratch = target.with_name(target.name + ".partial")
     scratch.mkdir(parents=True, exist_ok=True)
     with (scratch / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another process is writing {target}") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        if not try_lock(lock):
+            raise InputError(f"another process is writing {target}")
         try:
             yield scratch
         finally:

@@ -41,6 +41,9 @@ class RecordStore:
         file, number, offset, source = self._locate(sample)
         return f"{file} record {number} at offset {offset}" + (f" ({source})" if source else "")
 
+    def layout(self) -> bytes:
+        return self.bounds.tobytes()
+
     def source_name(self, sample: int) -> str:
         file, number, _, source = self._locate(sample)
         return source or f"{os.path.basename(file)} record {number}"

@@ -26,17 +26,25 @@ class Sampler:
     batch_size: int
     rank: int = 0
     ranks: int = 1
+    accumulate: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / (self.batch_size * self.ranks))
+        return math.ceil(self.samples / (self.batch_size * self.ranks * self.accumulate))
 
-    def training(self, seed: int, epoch: int) -> Iterator[Plan]:
+    def run(self, seed: int, epochs: int, steps_done: int = 0) -> Iterator[Plan]:
+        """Every batch that is left of a run."""
+        epochs_done, skipped = divmod(steps_done, self.steps_per_epoch)
+        for epoch in range(epochs_done + 1, epochs + 1):
+            yield from self.training(seed, epoch, skipped)
+            skipped = 0
+
+    def training(self, seed: int, epoch: int, skipped_steps: int = 0) -> Iterator[Plan]:
         """One shuffle of the whole set. A global batch does not depend on the number of ranks."""
         order = np.arange(self.samples, dtype=np.int32)
         np.random.default_rng([_ORDER_STREAM, epoch, seed]).shuffle(order)
-        for step in range(self.steps_per_epoch):
-            start = (step * self.ranks + self.rank) * self.batch_size
+        for batch in range(skipped_steps * self.accumulate, self.steps_per_epoch * self.accumulate):
+            start = (batch * self.ranks + self.rank) * self.batch_size
             stream = np.random.PCG64([_CROP_STREAM, epoch, seed]).advance(start * DRAWS_A_SAMPLE)
             yield Plan(
                 order[np.arange(start, start + self.batch_size) % self.samples],

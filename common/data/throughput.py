@@ -1,6 +1,6 @@
 """Times the training input with no model behind it."""
 
-import itertools
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -20,7 +20,7 @@ def images_per_second(
     crop_areas: tuple[float, float],
     seconds: float,
 ) -> float:
-    plans = (plan for epoch in itertools.count(1) for plan in sampler.training(0, epoch))
+    plans = sampler.run(seed=0, epochs=sys.maxsize)
     with closing(Loader(data, plans, stage, depth, crop_areas)) as loader:
         for _ in range(depth + 1):  # start-up, and whatever was made ahead during it
             next(loader)

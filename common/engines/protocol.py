@@ -1,7 +1,7 @@
 """What the driver asks of an engine."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,13 +51,16 @@ class Totals:
     loss: float
     samples: int
     skipped_steps: int
+    # Of the first batch, which finds the device idle. No rank waits for another in it.
+    forward_seconds: float = field(compare=False)
 
 
 class Engine(Protocol):
     description: str
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
-        """Queue one update from the mean gradient of all ranks. A label of -1 adds no loss."""
+    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
+        """Queue one batch, in which a label of -1 adds no loss. With no rate, its gradient is only
+        accumulated. With one, the mean over all ranks and accumulated batches is applied."""
 
     def take_totals(self) -> Totals:
         """Wait for the queued steps, and report them."""

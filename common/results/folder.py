@@ -6,43 +6,64 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..errors import InputError
-from ..files import write_whole, writing
+from ..files import try_lock, write_whole, writing
 
 RESULT, CONFIG, METRICS = "result.txt", "config.toml", "metrics.jsonl"
-SUMMARY, MODEL = "summary.json", "model.safetensors"
+SUMMARY, MODEL, CHECKPOINTS = "summary.json", "model.safetensors", "checkpoints"
+_LONGEST_LINE = 1 << 20
 
 
-def claim_folder(requested: Path | None) -> Path:
-    """Creating `result.txt` is the claim: of two jobs that race, only one can."""
-    if requested is not None:
-        if not _claim(requested):
-            raise InputError(f"{requested} already holds a run's output; give another --output-dir")
-        return requested
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    folders = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in itertools.count(1))
-    return next(filter(_claim, folders))
-
-
-def _claim(folder: Path) -> bool:
-    try:
-        if any(os.path.lexists(folder / name) for name in (CONFIG, METRICS, SUMMARY, MODEL)):
-            return False
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            (folder / RESULT).touch(exist_ok=False)
-            return True
-        return False
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write the run into {folder}: {cause}") from None
+def read_finished_summary(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads((folder / SUMMARY).read_text())
+        if summary["status"] in ("success", "completed", "target_missed"):
+            return summary
+    return None
 
 
 class RunFolder:
-    def __init__(self, path: Path, writes: bool) -> None:
-        self.path, self.writes = path, writes
+    def __init__(self, path: Path, lock: IO[bytes] | None = None) -> None:
+        """Only the process that holds the lock writes."""
+        self.path, self._lock = path, lock
+
+    @classmethod
+    def claim(cls, requested: Path | None, resume: bool) -> "RunFolder":
+        """Locks `result.txt` for as long as this process lives."""
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        fresh = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in itertools.count(1))
+        for path in [requested] if requested else fresh:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                lock = (path / RESULT).open("ab")
+            except OSError as error:
+                cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+                raise InputError(f"cannot write the run into {path}: {cause}") from None
+            folder = cls(path, lock)
+            if not try_lock(lock):
+                refusal = f"another job is running in {path}"
+            elif folder.is_used() and not resume:
+                refusal = (
+                    f"{path} already holds a run's output; give --resume or another --output-dir"
+                )
+                folder.release()
+            else:
+                return folder
+        raise InputError(refusal)
+
+    def is_used(self) -> bool:
+        others = (self.path / name for name in (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINTS))
+        return (self.path / RESULT).stat().st_size > 0 or any(map(os.path.lexists, others))
+
+    def drop_torn_lines(self) -> None:
+        """A kill or a full disk may have cut the last line that an earlier job wrote."""
+        for path in (self.path / RESULT, self.path / METRICS):
+            if self._lock and path.exists():
+                with writing(path), path.open("r+b") as file:
+                    start = file.seek(max(0, path.stat().st_size - _LONGEST_LINE))
+                    file.truncate(start + file.read().rfind(b"\n") + 1)
 
     def append_result(self, line: str) -> None:
         self._append(RESULT, line)
@@ -51,17 +72,20 @@ class RunFolder:
         self._append(METRICS, json.dumps(values))
 
     def write(self, name: str, text: str) -> None:
-        if self.writes:
+        if self._lock:
             write_whole(self.path / name, os.fsencode(text))
 
-    def release_if_unused(self) -> None:
-        """A run that was refused before its first step leaves the folder free for the next try."""
-        with suppress(OSError):
-            if self.writes and not (self.path / RESULT).stat().st_size:
-                (self.path / RESULT).unlink()
-                self.path.rmdir()
+    def release(self) -> None:
+        """A run that was refused before its first step leaves nothing behind."""
+        if self._lock:
+            with suppress(OSError):
+                if not (self.path / RESULT).stat().st_size:
+                    (self.path / RESULT).unlink()
+                    self.path.rmdir()
+            self._lock.close()
+            self._lock = None
 
     def _append(self, name: str, line: str) -> None:
-        if self.writes:
+        if self._lock:
             with writing(self.path / name), (self.path / name).open("a") as file:
                 file.write(line + "\n")

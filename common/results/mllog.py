@@ -47,13 +47,13 @@ class MlperfLog:
             self._write_line(line)
 
     def hyperparameters(
-        self, settings: TrainSettings, batch_size: int, ranks: int, steps_per_epoch: int
+        self, settings: TrainSettings, batch_size: int, global_batch: int, steps_per_epoch: int
     ) -> None:
         name = settings.optimizer
         values: dict[str, Any] = {
             "seed": settings.seed,
-            "global_batch_size": batch_size * ranks,
-            "gradient_accumulation_steps": 1,
+            "global_batch_size": global_batch,
+            "gradient_accumulation_steps": settings.accumulate,
             "model_bn_span": batch_size,
             "opt_name": name,
             f"{name}_opt_base_learning_rate": settings.lr,

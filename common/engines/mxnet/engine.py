@@ -1,6 +1,7 @@
 """Binds the symbol and runs it. Calls only queue work, so the host stays a step ahead."""
 
 import ctypes
+import time
 from collections import deque
 from collections.abc import Collection
 from functools import partial
@@ -45,7 +46,9 @@ class MxnetEngine:
         # Filling a buffer waits for its last reader, so two take turns.
         self._staging = deque((self._images.copy(), self._labels.copy()) for _ in range(2))
         self._all_statistics, statistics = flat_views(network.statistics, self._images)
-        self._totals = nd.zeros(3, context)
+        self._totals, self._step_sums = nd.zeros(3, context), nd.zeros(2, context)
+        self._statistics_before: NDArray | None = None
+        self._forward_seconds = 0.0
         self._state = self._weights | statistics
         arguments = self._weights | {
             "images": self._images,
@@ -58,8 +61,10 @@ class MxnetEngine:
             self._optimizer = Optimizer(job.update, self._weights, gradients)
             self._state |= self._optimizer_state()
             extra = {"labels": self._labels, "loss_scale": self._optimizer.counters["loss_scale"]}
-            loss = builder.loss(job.update.label_smoothing, job.batch_size)
-            self._trainer = loss.bind(context, arguments | extra, gradients, aux_states=statistics)
+            loss = builder.loss(job.update.label_smoothing, job.batch_size * job.update.accumulate)
+            self._accumulated = list(gradients.values()) if job.update.accumulate > 1 else []
+            request = "add" if self._accumulated else "write"
+            self._trainer = loss.bind(context, arguments | extra, gradients, request, statistics)
             if job.cluster.size > 1:
                 self._averager = GradientAverager(list(gradients.values()), job.cluster, on_gpu)
         self._bind_predictor = partial(
@@ -74,26 +79,41 @@ class MxnetEngine:
             + (["Horovod"] if self._averager else [])
         )
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
         assert self._trainer
         self._state_changed()
+        started = time.perf_counter()
         self._feed(images, labels)
-        statistics = self._all_statistics.copy() if self._optimizer.scaled else None
+        if self._optimizer.scaled and self._statistics_before is None:
+            self._statistics_before = self._all_statistics.copy()
         _, loss = self._trainer.forward(is_train=True)
+        if not self._forward_seconds:
+            loss.wait_to_read()
+            self._forward_seconds = time.perf_counter() - started
         self._trainer.backward()
+        self._step_sums += nd.concat(loss, (self._labels >= 0).sum(), dim=0)
+        if lr is not None:
+            self._update(lr)
+
+    def _update(self, lr: float) -> None:
         if self._averager:
             self._averager.queue()
         applied = self._optimizer.step(lr)
-        if statistics is not None:
-            keep_if(applied, self._all_statistics, statistics)
-        loss = nd.where(applied, loss, applied)
-        self._totals += nd.concat(loss, applied * int((labels >= 0).sum()), 1 - applied, dim=0)
+        if self._statistics_before is not None:
+            keep_if(applied, self._all_statistics, self._statistics_before)
+            keep_if(applied, self._step_sums, self._step_sums.zeros_like())
+            self._statistics_before = None
+        self._totals += nd.concat(self._step_sums, 1 - applied, dim=0)
+        self._step_sums[:] = 0
+        if self._accumulated:
+            nd.reset_arrays(*self._accumulated, num_arrays=len(self._accumulated))
 
     def take_totals(self) -> Totals:
         nd.waitall()
         loss, samples, skipped = self._totals.asnumpy()
-        self._totals[:] = 0
-        return Totals(float(loss), int(samples), int(skipped))
+        totals = Totals(float(loss), int(samples), int(skipped), self._forward_seconds)
+        self._totals[:], self._forward_seconds = 0, 0.0
+        return totals
 
     def logits(self, images: Images) -> np.ndarray:
         self._predictor = self._predictor or self._bind_predictor()

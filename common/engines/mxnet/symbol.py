@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mxnet import sym
 from mxnet.symbol import Symbol
 
-from ...resnet import BN_DECAY, BN_EPSILON, Block, ConvNorm, Network
+from ...resnet import BN_DECAY, BN_EPSILON, NORM_PARTS, Block, ConvNorm, Network
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class Builder:
     def logits(self) -> Symbol:
         x = sym.cast(sym.var("images", dtype="uint8"), dtype="float32")
         x = sym.broadcast_div(sym.broadcast_sub(x, sym.var("pixel_mean")), sym.var("pixel_std"))
-        x = _transposed(x, "NHWC", self.layout)
+        return self.classify(_transposed(x, "NHWC", self.layout))
+
+    def classify(self, x: Symbol) -> Symbol:
+        """From normalised fp32 pixels in `layout`."""
         x = sym.Activation(self._conv_norm(self._cast(x, "float32"), self.network.stem), "relu")
         x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
         for block in self.network.blocks:
@@ -65,11 +68,10 @@ class Builder:
             layout=self.layout,
             name=unit.conv,
         )
-        parts = ("weight", "bias", "running_mean", "running_var")
         # Stock MXNet shows NHWC to cuDNN as a batch of N*H*W, beyond the sizes that cuDNN takes.
         x = sym.BatchNorm(
             _transposed(x, self.layout, "NCHW"),
-            *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in parts),
+            *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in NORM_PARTS),
             eps=BN_EPSILON,
             momentum=BN_DECAY,
             fix_gamma=False,

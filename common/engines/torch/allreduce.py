@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import warnings
+from datetime import timedelta
 
 import torch
 from torch import distributed, nn
@@ -11,8 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...cluster import Cluster
 
+_NEVER = timedelta(days=7)  # the watchdog decides when a job is stuck, and says why
 
-def data_parallel(model: nn.Module, cluster: Cluster, device: torch.device) -> nn.Module:
+
+def data_parallel(
+    model: nn.Module, cluster: Cluster, device: torch.device
+) -> DistributedDataParallel:
     """Wraps `model` so that its backward pass reduces each bucket as soon as it is full."""
     if not distributed.is_initialized():
         _join_process_group(cluster, device)
@@ -36,6 +41,7 @@ def _join_process_group(cluster: Cluster, device: torch.device) -> None:
         host,
         port,
         cluster.size,
+        timeout=_NEVER,
         is_master=cluster.is_root,
         master_listen_fd=listener.detach() if listener else None,
     )
@@ -43,6 +49,7 @@ def _join_process_group(cluster: Cluster, device: torch.device) -> None:
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=store,
+        timeout=_NEVER,
         rank=cluster.rank,
         world_size=cluster.size,
         device_id=device if on_gpu else None,

@@ -1,8 +1,10 @@
 """Runs the module. On a GPU, calls only queue work, so the host stays a step ahead."""
 
 import ctypes
+import time
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -49,7 +51,10 @@ class TorchEngine:
         statistics = {name: self._model.get_buffer(name) for name in job.network.statistics}
         self._statistics = list(statistics.values())
         self._state = self._weights | statistics
-        self._totals = torch.zeros(3, device=self._device)
+        self._totals, self._step_sums = (torch.zeros(n, device=self._device) for n in (3, 2))
+        self._statistics_before: Tensor | None = None
+        self._forward_seconds = 0.0
+        self._without_reducing: Callable[[], AbstractContextManager[None]] = nullcontext
         self._predict: Forward = self._model
         self._forward: Forward = self._model
         notes = [f"PyTorch {torch.__version__}", placement.dtype, "channels-last"]
@@ -59,7 +64,8 @@ class TorchEngine:
             for slot, buffers in self._optimizer.slots.items():
                 self._state |= {f"{slot}/{name}": buffer for name, buffer in buffers.items()}
             if job.cluster.size > 1:
-                self._forward = data_parallel(self._model, job.cluster, self._device)
+                wrapped = data_parallel(self._model, job.cluster, self._device)
+                self._forward, self._without_reducing = wrapped, wrapped.no_sync
                 notes.append(torch.distributed.get_backend().upper())
         if placement.compile:
             # Given the DDP wrapper, the compiler splits at each bucket and keeps the overlap.
@@ -68,32 +74,48 @@ class TorchEngine:
             notes.append("compiled")
         self.description = ", ".join(notes)
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
-        assert self._job.update
-        optimizer = self._optimizer
-        statistics = torch.cat(self._statistics) if optimizer.scaled else None
+    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
+        update, started = self._job.update, time.perf_counter()
+        assert update
+        if self._optimizer.scaled and self._statistics_before is None:
+            self._statistics_before = torch.cat(self._statistics)
         self._set_training(True)
-        loss = functional.cross_entropy(
-            self._forward(self._images_on_device(images)),
-            self._on_device(labels.astype(np.int64)),
-            ignore_index=-1,
-            reduction="sum",
-            label_smoothing=self._job.update.label_smoothing,
-        )
-        (loss * optimizer.counters["loss_scale"] / len(labels)).backward()
-        applied = optimizer.step(lr)
+        targets = self._on_device(labels.astype(np.int64))
+        with self._without_reducing() if lr is None else nullcontext():
+            logits = self._forward(self._images_on_device(images))
+            loss = functional.cross_entropy(
+                logits,
+                targets,
+                ignore_index=-1,
+                reduction="sum",
+                label_smoothing=update.label_smoothing,
+            )
+            if not self._forward_seconds:
+                loss.item()
+                self._forward_seconds = time.perf_counter() - started
+            scale = self._optimizer.counters["loss_scale"]
+            (loss * scale / (len(labels) * update.accumulate)).backward()
+        self._step_sums += torch.stack((loss.detach(), (targets >= 0).sum()))
+        if lr is not None:
+            self._update(lr)
+
+    def _update(self, lr: float) -> None:
+        applied = self._optimizer.step(lr)
         for weight in self._weights.values():
             weight.grad = None
-        if statistics is not None:
-            kept = torch.cat(self._statistics).where(applied > 0, statistics)
+        if self._statistics_before is not None:
+            kept = torch.cat(self._statistics).where(applied > 0, self._statistics_before)
             torch._foreach_copy_(self._statistics, kept.split([len(s) for s in self._statistics]))
-        loss = loss.detach().where(applied > 0, 0)
-        self._totals += torch.cat((loss, applied * int((labels >= 0).sum()), 1 - applied))
+            self._statistics_before = None
+        self._totals += torch.cat((self._step_sums.where(applied > 0, 0), 1 - applied))
+        self._step_sums.zero_()
 
     def take_totals(self) -> Totals:
         loss, samples, skipped = self._totals.tolist()
+        totals = Totals(loss, int(samples), int(skipped), self._forward_seconds)
         self._totals.zero_()
-        return Totals(loss, int(samples), int(skipped))
+        self._forward_seconds = 0.0
+        return totals
 
     @torch.no_grad()
     def logits(self, images: Images) -> np.ndarray:

@@ -1,0 +1,103 @@
+"""Checkpoints on disk: a folder of safetensors and JSON that appears whole or not at all."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from .errors import InputError, RunError
+from .files import reading, sync, writing
+from .resnet import State
+
+FORMAT_VERSION = 1
+FACTS, TENSORS = "checkpoint.json", "state.safetensors"
+_NAME = re.compile(r"step-(\d+)")
+_PARTIAL = ".partial"
+
+
+class Damaged(InputError):
+    """A checkpoint that is not what was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int  # steps done, which fixes the epoch and the place in it
+    seconds: float
+    ranks: int
+    global_batch_size: int
+    settings: dict[str, Any]
+    data: dict[str, dict[str, Any]]  # what identifies the `train` and `val` sets
+    state: State
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    """Older ones go only once this one is safely on disk."""
+    target, partial = folder / f"step-{checkpoint.step:09}", folder / _PARTIAL
+    facts = {name: value for name, value in vars(checkpoint).items() if name != "state"}
+    with writing(target):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            safetensors.numpy.save_file(checkpoint.state, partial / TENSORS)
+            facts["version"] = FORMAT_VERSION
+            facts["sha256"] = _checksum(partial / TENSORS, facts)
+            (partial / FACTS).write_text(json.dumps(facts, indent=1))
+            shutil.copymode(partial / FACTS, partial / TENSORS)  # safetensors ignores the umask
+            sync(partial / TENSORS, partial / FACTS, partial)
+            partial.rename(target)
+            sync(folder, folder.parent)
+        except safetensors.SafetensorError as error:
+            raise RunError(f"cannot write {target}: {error}") from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        for old in list_checkpoints(folder)[:-keep]:
+            shutil.rmtree(old.rename(partial))  # never half deleted under its own name
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    try:
+        facts = json.loads((path / FACTS).read_text())
+        if facts["version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer rn50; upgrade to read it")
+        if facts.pop("sha256") != _checksum(path / TENSORS, facts):
+            raise ValueError("its checksum is wrong")
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
+    except OSError as error:  # the checkpoint may be sound, so do not give it up
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    names = (field.name for field in dataclasses.fields(Checkpoint) if field.name != "state")
+    state = safetensors.numpy.load_file(path / TENSORS)
+    return Checkpoint(**{name: facts[name] for name in names}, state=state)
+
+
+def newest_checkpoint(
+    folder: Path, on_damage: Callable[[Path, Damaged], None]
+) -> Checkpoint | None:
+    for path in reversed(list_checkpoints(folder)):
+        try:
+            return load_checkpoint(path)
+        except Damaged as error:
+            on_damage(path, error)
+    return None
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    with reading(folder):
+        steps = {p: _NAME.fullmatch(p.name) for p in (folder.iterdir() if folder.exists() else ())}
+    return [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
+
+
+def _checksum(tensors: Path, facts: dict[str, Any]) -> str:
+    with tensors.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(json.dumps(facts, sort_keys=True).encode())
+    return digest.hexdigest()

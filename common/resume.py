@@ -1,0 +1,112 @@
+"""Finds where a run left off, and what has changed since."""
+
+import dataclasses
+import hashlib
+import time
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import Checkpoint, Damaged, newest_checkpoint
+from .config import TrainSettings
+from .data.dataset import Dataset
+from .errors import InputError
+from .files import writing
+from .flags import to_entries
+from .options import flag
+from .results.folder import CHECKPOINTS, CONFIG, MODEL, RESULT, SUMMARY, read_finished_summary
+
+Say = Callable[[str], None]
+
+
+def finished_summary(folder: Path, settings: TrainSettings, say: Say) -> dict[str, Any] | None:
+    """A job that is queued again after its end must leave its results alone."""
+    summary = read_finished_summary(folder)
+    if summary is None:
+        return None
+    target, succeeded = settings.accuracy_threshold, summary["status"] == "success"
+    unmet = target is None or target > summary["top1"] or not succeeded
+    if unmet and settings.num_epochs > summary["epochs"]:
+        return None
+    with suppress(OSError, ValueError):
+        before, given = tomllib.loads((folder / CONFIG).read_text()), to_entries(settings)
+        del given["output_dir"], given["resume"]
+        _name_changes({name: before.get(name, "unset") for name in given}, given, say)
+    say(
+        "This run has finished, so nothing was trained; for other settings use another --output-dir"
+    )
+    return summary
+
+
+def find_checkpoint(folder: Path, say: Say) -> Checkpoint | None:
+    def set_aside(path: Path, error: Damaged) -> None:
+        aside = path.with_name(f"damaged-{path.name}-{time.time_ns()}")
+        with writing(aside):
+            path.rename(aside)
+        say(f"{error}; moved it to {aside.name}, and trying the one before")
+
+    checkpoint = newest_checkpoint(folder / CHECKPOINTS, set_aside)
+    if checkpoint is None:
+        # Starting afresh would replace these, unless they are the stub of a run that died early.
+        died_early = (folder / RESULT).stat().st_size and not (folder / MODEL).exists()
+        taken = next((name for name in (MODEL, CONFIG, SUMMARY) if (folder / name).exists()), None)
+        if taken and not died_early:
+            raise InputError(f"{folder} has a {taken} but no checkpoint; use another --output-dir")
+        say(f"No checkpoint in {folder}: starting afresh")
+    return checkpoint
+
+
+def adapt(
+    checkpoint: Checkpoint, settings: TrainSettings, ranks: int, global_batch: int, say: Say
+) -> Checkpoint:
+    """Names each setting that changed, and refuses those that the saved state cannot follow."""
+    before, now = checkpoint.settings, to_entries(settings)
+    for name, old, new in (
+        ("the global batch size", checkpoint.global_batch_size, global_batch),
+        ("--optimizer", before["optimizer"], now["optimizer"]),
+    ):
+        if old != new:
+            raise InputError(f"cannot resume: {name} was {old} and is now {new}")
+    _name_changes(before, now, say)
+    if checkpoint.ranks != ranks:
+        say(f"Changed: the number of ranks from {checkpoint.ranks} to {ranks}")
+    if before["dtype"] == now["dtype"]:
+        return checkpoint
+    state = {name: value for name, value in checkpoint.state.items() if name != "loss_scale"}
+    return dataclasses.replace(checkpoint, state=state)
+
+
+def identify(data: Dataset) -> dict[str, Any]:
+    digest = hashlib.sha256(data.labels.data)
+    digest.update(data.store.layout())
+    return {
+        "samples": len(data),
+        "classes": data.class_count,
+        "class_names": list(data.class_names or ()),
+        "digest": digest.hexdigest(),
+    }
+
+
+def check_data(
+    checkpoint: Checkpoint, now: dict[str, dict[str, Any]], outputs: int, say: Say
+) -> None:
+    old, new = checkpoint.data["train"], now["train"]
+    for name, was, becomes in (
+        ("the number of training images", old["samples"], new["samples"]),
+        ("the number of classes", old["classes"], new["classes"]),
+        ("the number of outputs", len(checkpoint.state["fc.bias"]), outputs),
+        *(("a class", a, b) for a, b in zip(old["class_names"], new["class_names"], strict=False)),
+    ):
+        if was != becomes:
+            raise InputError(f"cannot resume: {name} was {was} and is now {becomes}")
+    for split, name in (("train", "training"), ("val", "validation")):
+        if checkpoint.data[split]["digest"] != now[split]["digest"]:
+            say(f"Changed: the {name} data's files, order or labels")
+
+
+def _name_changes(before: dict[str, Any], now: dict[str, Any], say: Say) -> None:
+    for name in sorted(before.keys() | now.keys()):
+        if (old := before.get(name, "unset")) != (new := now.get(name, "unset")):
+            say(f"Changed: {flag(name)} from {old} to {new}")

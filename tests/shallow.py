@@ -1,0 +1,68 @@
+"""The real command on a shallow network, with faults on cue: python -m tests.shallow train ...
+
+FAULTS holds entries `rank:step:action`, where a rank of `*` means all of them.
+"""
+
+import os
+import signal
+import sys
+import time
+
+from common import fit
+from common.cli import main
+from common.loop import Loop
+from common.resnet import Network
+from tests.support import SHALLOW
+
+
+def send(number):
+    return lambda loop: os.kill(os.getpid(), number)
+
+
+def fail(error):
+    def action(loop):
+        raise error
+
+    return action
+
+
+def slow_input(loop):
+    """From now on, as a failing disk would be."""
+    decode = loop.loader._decode
+    loop.loader._decode = lambda batch: (time.sleep(0.1), decode(batch))[1]
+
+
+def exhaust_memory(loop):
+    import torch
+
+    torch.empty(1 << 50)
+
+
+ACTIONS = {
+    "term": send(signal.SIGTERM),
+    "kill": send(signal.SIGKILL),
+    "freeze": send(signal.SIGSTOP),
+    "raise": fail(ZeroDivisionError("planted")),
+    "exhaust": exhaust_memory,
+    "hang": lambda loop: time.sleep(600),
+    "dawdle": lambda loop: time.sleep(5),
+    "lag": slow_input,
+    "poison": lambda loop: loop.engine.load_state(
+        {"fc.bias": loop.engine.state()["fc.bias"] * float("nan")}
+    ),
+}
+train_step = Loop._train_step
+
+
+def faulty_step(loop):
+    for fault in os.environ.get("FAULTS", "").split():
+        rank, step, action = fault.split(":")
+        if rank in ("*", str(loop.rig.cluster.rank)) and int(step) == loop.step + 1:
+            ACTIONS[action](loop)
+    return train_step(loop)
+
+
+if __name__ == "__main__":
+    Loop._train_step = faulty_step
+    fit.Network = lambda classes: Network(classes, SHALLOW.stages)
+    sys.exit(main())
