@@ -55,10 +55,18 @@ def test_logits_match(engine_name, timm_file, independent):
     np.testing.assert_allclose(engine.logits(images), expected, atol=LOGIT_TOLERANCE)
 
 
-def test_loss_and_gradient_match(engine_name, timm_file, independent):
+@pytest.mark.parametrize("relus", ["as trained", "open"])
+def test_loss_and_gradient_match(engine_name, timm_file, independent, relus):
+    """Rounding flips a few ReLUs, which moves all gradients below them by about 1% in any fp32
+    implementation. So those are compared with every ReLU held open."""
     model, forward = independent
     images, labels = np.stack([picture(seed, 64, 64) for seed in range(8)]), np.arange(8) * 100
     engine, network = pretrained_engine(engine_name, timm_file, 8, 64, optimizer="sgd", wd=0)
+    names = list(network.parameters) if relus == "open" else ["fc.weight"]
+    for unit in network.units if relus == "open" else ():
+        norm = model.get_submodule(unit.norm)
+        norm.bias.data = 12 * norm.weight.data.abs()
+        engine.load_state({f"{unit.norm}.bias": norm.bias.data.float().numpy()})
     engine.train_step(images, labels, lr=1)
     model.train()
     loss = torch.nn.functional.cross_entropy(
@@ -67,9 +75,9 @@ def test_loss_and_gradient_match(engine_name, timm_file, independent):
     loss.backward()
     assert engine.take_totals().loss / 8 == pytest.approx(loss.item(), abs=LOGIT_TOLERANCE)
     state = engine.state()
-    found = [-state[f"momentum/{name}"].ravel() for name in network.parameters]
-    expected = [model.get_parameter(name).grad.ravel() for name in network.parameters]
-    assert relative_error(np.concatenate(found), np.concatenate(expected)) < 1e-2
+    found = np.concatenate([-state[f"momentum/{name}"].ravel() for name in names])
+    expected = np.concatenate([model.get_parameter(name).grad.ravel() for name in names])
+    assert relative_error(found, expected) < 1e-3
 
 
 def test_eval_command_scores_a_timm_file(tmp_path, timm_file, independent):
