@@ -98,22 +98,25 @@ class Loop:
         lr = learning_rate(self.settings, self.step, self.steps_per_epoch)
         patient = self.step - self._first_step <= _PATIENT_STEPS
         for passes_left in reversed(range(self.settings.accumulate)):
-            self.watchdog.at(f"the input of step {self.step}", patient)
+            self.watchdog.at(f"the input of step {self.step}")
             batch = next(self.loader)
             self.watchdog.at(f"step {self.step}", patient)
             self.engine.train_step(batch.images, batch.labels, None if passes_left else lr)
         return lr
 
     def _evaluate(self, epoch: int) -> float:
+        def progress() -> None:
+            self.watchdog.at(f"the evaluation of epoch {epoch}", patient=not self._evaluated)
+
         def on_batch() -> None:
-            self.watchdog.at(f"the evaluation of epoch {epoch}")
+            progress()
             if self.saver.signalled:  # this epoch's checkpoint is already taken
                 raise Stopped
 
-        self.watchdog.at(f"starting the evaluation of epoch {epoch}", not self._evaluated)
-        self._evaluated = True  # only the first may be compiling
+        progress()
         self.recorder.evaluation_starts(epoch)
         average_statistics(self.engine, self.network, self.rig.cluster)
         score = self.evaluator.score(self.engine, on_batch)
+        self._evaluated = True  # only the first may be compiling
         self.recorder.evaluation_done(epoch, score)
         return score.top1

@@ -55,7 +55,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._guard, daemon=True)
 
     def at(self, place: str, patient: bool = False) -> None:
-        """Progress. `patient` marks work that may rightly outlast the timeout."""
+        """Progress. `patient` marks work in which all ranks may rightly outlast the timeout."""
         self._beat, self._moved_at = Beat(self._beat.moves + 1, place, patient), time.monotonic()
 
     def __enter__(self) -> "Watchdog":
@@ -153,7 +153,7 @@ class Watchdog:
 
     def _stall(self, now: float) -> str | None:
         beats = [self._beat, *(peer.beat for peer in self._peers.values())]
-        patient = any(beat.patient for beat in beats)
+        patient = all(beat.patient for beat in beats)
         limit = max(self._timeout, _PATIENCE_SECONDS if patient else 0)
         # Silence is the better diagnosis, so it gets the time to show first.
         waited = now - self._moved_at - 2 * self._beat_seconds

@@ -26,10 +26,14 @@ def fail(error):
     return action
 
 
-def slow_input(loop):
-    """From now on, as a failing disk would be."""
-    decode = loop.loader._decode
-    loop.loader._decode = lambda batch: (time.sleep(0.1), decode(batch))[1]
+def slow_input(seconds):
+    """From then on, as a failing disk would be."""
+
+    def action(loop):
+        decode = loop.loader._decode
+        loop.loader._decode = lambda batch: (time.sleep(seconds), decode(batch))[1]
+
+    return action
 
 
 def exhaust_memory(loop):
@@ -46,7 +50,8 @@ ACTIONS = {
     "exhaust": exhaust_memory,
     "hang": lambda loop: time.sleep(600),
     "dawdle": lambda loop: time.sleep(5),
-    "lag": slow_input,
+    "lag": slow_input(0.1),
+    "starve": slow_input(600),
     "poison": lambda loop: loop.engine.load_state(
         {"fc.bias": loop.engine.state()["fc.bias"] * float("nan")}
     ),

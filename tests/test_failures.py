@@ -67,6 +67,12 @@ def test_other_faults_are_named_once(tiny, tmp_path, engine, fault, message):
     assert message in done.stderr
 
 
+def test_a_dead_disk_is_a_stall_even_in_the_first_steps(tiny, tmp_path):
+    done = shallow_run(tiny, tmp_path, "--timeout-seconds=3", faults="1:1:starve", ranks=2)
+    assert done.returncode == 1
+    assert f"rank 1 on {HOST} last at the input of step" in done.stderr
+
+
 def test_a_long_first_step_is_not_a_stall_and_a_slow_rank_is_named(tiny, tmp_path, engine_name):
     flags = ["--engine", engine_name, "--timeout-seconds=3", "--num-epochs=5"]
     done = shallow_run(tiny, tmp_path, *flags, faults="1:2:dawdle 1:3:lag", ranks=2)
