@@ -17,6 +17,7 @@ T = TypeVar("T")
 # Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as srun.
 _LAUNCHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel MPI")
 _LONGEST_NAP_SECONDS = 0.002
 
 
@@ -39,17 +40,25 @@ class Cluster:
         if launched is None or expected == 1:
             return cls()
         try:
+            import mpi4py
+
+            mpi4py.rc(initialize=False, finalize=True)
             from mpi4py import MPI
             from mpi4py.util.pkl5 import Intracomm
         except (ImportError, RuntimeError) as error:
             problem = f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})"
         else:
-            world = MPI.COMM_WORLD
-            if (world.rank, world.size) == (launched, expected or world.size):
-                return cls(Intracomm(world))
-            problem = (
-                f"{expected or 'several'} ranks were launched, but each one finds itself alone"
-            )
+            vendor = MPI.get_vendor()[0]
+            problem = f"Open MPI launched this job, but mpi4py loads {vendor}"
+            would_crash = "OMPI_COMM_WORLD_RANK" in os.environ and vendor in _MPICH_FAMILY
+            if not would_crash:
+                MPI.Init_thread(MPI.THREAD_MULTIPLE)
+                world = MPI.COMM_WORLD
+                if (world.rank, world.size) == (launched, expected or world.size):
+                    return cls(Intracomm(world))
+                problem = (
+                    f"{expected or 'several'} ranks were launched, but each finds itself alone"
+                )
         if launched > (0 if expected else 1):  # with no size to go by, rank 0 notices nothing
             time.sleep(
                 2

@@ -118,4 +118,4 @@ def test_doctor_names_a_broken_engine_and_a_foreign_launcher(tmp_path):
     assert "crashed" in done.stdout
     launched = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "8"}
     done = rn50("doctor", env=os.environ | launched)
-    assert "8 ranks were launched, but each one finds itself alone" in done.stderr
+    assert "use the mpirun that belongs to the MPI library" in done.stderr
