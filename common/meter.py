@@ -30,6 +30,7 @@ class EpochTimes:
     input_wait_share: float
     # In step with each other, all ranks take equally long. This is the part that each does alone.
     rank_step_seconds: list[float]
+    timings: int
 
 
 class Meter:
@@ -67,7 +68,12 @@ class Meter:
         waits, alones = zip(*self._cluster.gather((waited, alone)), strict=True)
         seconds = self._reported_at - self._started
         share = min(max(waits) / seconds, 1)
-        return EpochTimes(_mean_loss(self._sums), int(self._sums[1]), seconds, share, list(alones))
+        loss, images, timings = (
+            _mean_loss(self._sums),
+            int(self._sums[1]),
+            len(self._forward_seconds),
+        )
+        return EpochTimes(loss, images, seconds, share, list(alones), timings)
 
 
 def _mean_loss(sums: np.ndarray) -> float | None:

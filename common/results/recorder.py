@@ -22,6 +22,7 @@ from .mllog import MlperfLog
 
 INPUT_BOUND_SHARE = 0.1
 LAGGING_RATIO = 1.3
+_JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doing
 _INPUT_HINT = (
     "Input is the bottleneck: a rank waited for images for {share:.0%} of that epoch. Give each "
     "rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
@@ -143,7 +144,7 @@ class Recorder:
             images_per_second=rate,
             input_wait_share=share,
             rank_step_seconds=[round(seconds, 6) for seconds in times.rank_step_seconds],
-            straggler=self._straggler(times.rank_step_seconds),
+            straggler=self._straggler(times.rank_step_seconds, times.timings),
         )
         if share > INPUT_BOUND_SHARE and not self._hinted:
             self._hinted = True
@@ -181,10 +182,11 @@ class Recorder:
     def _metrics(self, event: str, epoch: int, **values: Any) -> None:
         self.folder.append_metrics(event=event, seconds=self.seconds, epoch=epoch, **values)
 
-    def _straggler(self, seconds: list[float]) -> dict[str, Any] | None:
+    def _straggler(self, seconds: list[float], timings: int) -> dict[str, Any] | None:
         rank, cluster = seconds.index(max(seconds)), self._rig.cluster
-        ratio = seconds[rank] / statistics.median_low(seconds)
-        if ratio < LAGGING_RATIO:
+        usual = statistics.median_low(seconds)
+        ratio = seconds[rank] / usual
+        if ratio < LAGGING_RATIO or (seconds[rank] - usual) * timings < _JITTER_SECONDS:
             return None
         self.terminal.say(f"Straggler: {cluster.name(rank)} takes {ratio:.1f}x as long as is usual")
         return {"rank": rank, "host": cluster.hosts[rank], "ratio": round(ratio, 2)}
