@@ -99,7 +99,10 @@ def training(options):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--engine", options.engine, "--device", options.device, "--output-dir", folder]
         # Compiling is left to the speed stage, as there is time for it only once.
-        return rn50(["train", "--config", "demo", "--compile", "false", *flags]) == 0
+        return (
+            rn50(["train", "--config", "demo", "--compile=false", "--tensorboard=false", *flags])
+            == 0
+        )
 
 
 def speed(options):

@@ -9,8 +9,9 @@ import traceback
 from . import __version__
 from .cluster import Cluster
 from .errors import Exit, InputError, RunError
-from .flags import Parser, suggest
+from .flags import Parser
 from .hardware import allow_many_open_files, keep_freed_memory
+from .options import suggest
 from .terminal import Terminal, complain
 
 COMMANDS = {
@@ -21,6 +22,9 @@ COMMANDS = {
     "verify": "decode a whole data set and name every bad image",
     "bench": "time a part of training alone",
     "doctor": "check that this machine or job can train",
+    "score": "give the benchmark's score for a set of runs",
+    "report": "draw one or more runs on an HTML page",
+    "submit": "build a submission package and run the official checkers",
 }
 
 

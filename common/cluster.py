@@ -35,36 +35,17 @@ class Cluster:
     @classmethod
     def join(cls) -> "Cluster":
         """Meet the other ranks, if a launcher started this process."""
-        launched = _launcher_value(_LAUNCHER_RANKS)
-        expected = _launcher_value(_LAUNCHER_SIZES)
+        launched, expected = launched_rank(), _launcher_value(_LAUNCHER_SIZES)
         if launched is None or expected == 1:
             return cls()
         try:
-            import mpi4py
-
-            mpi4py.rc(initialize=False, finalize=True)
-            from mpi4py import MPI
-            from mpi4py.util.pkl5 import Intracomm
-        except (ImportError, RuntimeError) as error:
-            problem = f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})"
-        else:
-            vendor = MPI.get_vendor()[0]
-            problem = f"Open MPI launched this job, but mpi4py loads {vendor}"
-            would_crash = "OMPI_COMM_WORLD_RANK" in os.environ and vendor in _MPICH_FAMILY
-            if not would_crash:
-                MPI.Init_thread(MPI.THREAD_MULTIPLE)
-                world = MPI.COMM_WORLD
-                if (world.rank, world.size) == (launched, expected or world.size):
-                    return cls(Intracomm(world))
-                problem = (
-                    f"{expected or 'several'} ranks were launched, but each finds itself alone"
-                )
-        if launched > (0 if expected else 1):  # with no size to go by, rank 0 notices nothing
-            time.sleep(
-                2
-            )  # one rank speaks for all, and the launcher may kill it once another exits
-            sys.exit(InputError.status)
-        raise InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
+            return cls(_start_mpi(launched, expected))
+        except InputError:
+            # One rank speaks for all. With no size to go by, rank 0 notices nothing.
+            if launched == 0 or (launched == 1 and not expected):
+                raise
+        time.sleep(2)  # the launcher may kill the speaker once another rank exits
+        sys.exit(InputError.status)
 
     @property
     def is_root(self) -> bool:
@@ -138,6 +119,32 @@ class Cluster:
             time.sleep(0.2)  # the launcher drops output that it has not passed on yet
             self.comm.Abort(status)
         os._exit(status)
+
+
+def launched_rank() -> int | None:
+    return _launcher_value(_LAUNCHER_RANKS)
+
+
+def _start_mpi(rank: int, size: int | None) -> Any:
+    def refusal(problem: str) -> InputError:
+        return InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
+
+    try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
+        from mpi4py import MPI
+        from mpi4py.util.pkl5 import Intracomm
+    except (ImportError, RuntimeError) as error:
+        raise refusal(f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})") from None
+    vendor = MPI.get_vendor()[0]
+    if "OMPI_COMM_WORLD_RANK" in os.environ and vendor in _MPICH_FAMILY:  # it would crash
+        raise refusal(f"Open MPI launched this job, but mpi4py loads {vendor}")
+    MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    world = MPI.COMM_WORLD
+    if (world.rank, world.size) != (rank, size or world.size):
+        raise refusal(f"{size or 'several'} ranks were launched, but each finds itself alone")
+    return Intracomm(world)
 
 
 def _launcher_value(names: tuple[str, ...]) -> int | None:

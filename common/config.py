@@ -1,20 +1,19 @@
 """Every setting. Flags, help and TOML keys derive from these fields; each class is a help group."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from .data.locations import Location
 from .errors import InputError
+from .nvidia import OPTIMIZERS
 from .options import flag, option
 
 POLYNOMIAL = "pow2"
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
 MAX_CLASSES = 1 << 20
-# A later layer of settings that gives one of a pair drops the other.
-ALTERNATIVES = (("batch_size", "global_batch_size"),)
 
 
 class Settings:
@@ -41,6 +40,17 @@ class MachineSettings(Settings):
         None, "compute threads a rank; default: its share of the cores", least=1, most=1024
     )
     compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
+    gpus: str | None = option(None, "each host's GPUs, as in 0,1,2,3; default: all, in order")
+    bind: bool = option(False, "give each rank cores of its own, on its GPU's NUMA node")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.gpu_list)) < len(self.gpu_list):
+            raise InputError(f"--gpus names a GPU twice: {self.gpus}")
+
+    @property
+    def gpu_list(self) -> list[int]:
+        return _whole_numbers(self.gpus, "--gpus must be like 0,1,2,3") if self.gpus else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,10 +155,16 @@ class ValidationDataSettings(Settings):
 class UpdateSettings(Settings):
     """Loss and optimizer"""
 
-    optimizer: Literal["lars", "sgd", "adamw"] = option("lars", "all keep fp32 master weights")
+    optimizer: Literal["lars", "sgd", "adamw"] = option(
+        "lars", "all keep fp32 master weights", aliases=OPTIMIZERS
+    )
     accumulate: int = option(1, "batches whose gradients make one step", least=1, most=MAX_BATCH)
     mom: float = option(0.9, "momentum, or AdamW's beta1", least=0, below=1)
     wd: float = option(5e-5, "weight decay, of convolution and dense weights", least=0)
+    wd_form: Literal["reference", "nvidia"] = option(
+        "reference", "nvidia also decays the dense bias under LARS, and BN scales under SGD"
+    )
+    bn_group: int = option(1, "neighbouring ranks that share BN statistics", least=1, most=1024)
     lars_eta: float = option(0.001, "LARS trust coefficient", least=0)
     lars_form: Literal["nvidia", "reference"] = option(
         "nvidia", "nvidia rescales the momentum as the learning rate changes"
@@ -195,11 +211,7 @@ class ScheduleSettings(Settings):
     def lr_drop_epochs(self) -> list[int]:
         if self.lr_step_epochs == POLYNOMIAL:
             return []
-        if not re.fullmatch(r"\d{1,9}(, *\d{1,9})*", self.lr_step_epochs):
-            raise InputError(
-                f"--lr-step-epochs must be pow2 or like 30,60,80, not {self.lr_step_epochs!r}"
-            )
-        return [int(epoch) for epoch in self.lr_step_epochs.split(",")]
+        return _whole_numbers(self.lr_step_epochs, "--lr-step-epochs must be pow2 or like 30,60,80")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +242,12 @@ class TrainSettings(
         least=2,
         most=MAX_CLASSES,
     )
+    num_examples: int | None = option(None, "refuse any other number of training images", least=1)
+    num_val_examples: int | None = option(None, "the same for validation images", least=1)
+    max_batch_size: int | None = option(
+        None, "accumulate as needed to keep --global-batch-size in batches this large", least=1
+    )
+    tensorboard: bool = option(True, "write TensorBoard events into the output folder")
     output_dir: Path | None = option(None, "default: a new folder under runs/")
     disp_batches: int = option(20, "steps between progress reports", least=1)
     submission_org: str = option("unspecified", "organisation named in the MLPerf log")
@@ -242,6 +260,16 @@ class TrainSettings(
         super().__post_init__()
         if self.resume and self.output_dir is None:
             raise InputError("--resume needs the run's --output-dir")
+
+    def fitted(self, ranks: int) -> "TrainSettings":
+        """With the accumulation that this many ranks need."""
+        if ranks % self.bn_group:
+            raise InputError(f"{ranks} rank(s) do not divide into a --bn-group of {self.bn_group}")
+        if self.batch_size or self.accumulate > 1 or not self.max_batch_size:
+            return self
+        share = self.rank_batch_size(ranks)
+        size = next(n for n in range(min(share, self.max_batch_size), 0, -1) if share % n == 0)
+        return replace(self, accumulate=share // size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,3 +310,51 @@ class PrepareSettings(VerifySettings):
         None, "shrink images with a longer side than this; default: keep every byte", least=16
     )
     seed: int = option(0, "fixes the order of the records", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRunSettings(Settings):
+    """Dry run"""
+
+    dry_run: bool = option(False, "print the settings, steps and broken rules; train nothing")
+    ranks: int | None = option(
+        None, "ranks to plan for; default: mpirun's, else those of --gpus", least=1, most=MAX_BATCH
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ranks and not self.dry_run:
+            raise InputError("--ranks is for --dry-run; start real ranks with mpirun -n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleSettings(Settings):
+    """Rules"""
+
+    ruleset: Literal["1.0.0", "1.1.0", "2.0.0", "2.1.0", "3.0.0", "3.1.0", "4.0.0"] = option(
+        "4.0.0", "the round whose checkers and reference convergence points apply"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(RuleSettings):
+    """Output"""
+
+    output: Path = option(Path("report.html"), "the page to write")
+    tensorboard: Path | None = option(None, "also write TensorBoard events into this new folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitSettings(RuleSettings):
+    """Package"""
+
+    output_dir: Path = option(Path("submission"), "where the organisation's folder goes")
+    org: str | None = option(None, "the submitter; default: the logs'")
+    system: str | None = option(None, "the system's name; default: the logs'")
+    system_file: Path | None = option(None, "JSON whose fields replace those found")
+
+
+def _whole_numbers(text: str, demand: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,9}(, *\d{1,9})*", text):
+        raise InputError(f"{demand}, not {text!r}")
+    return [int(number) for number in text.split(",")]

@@ -25,7 +25,7 @@ from .errors import InputError
 
 _PACKAGES = (
     *("numpy", "mpi4py", "mpich", "mxnet", "mxnet-cu112", "horovod", "torch"),
-    *("nvidia-dali-cuda120", "pillow", "mlperf-logging"),
+    *("nvidia-dali-cuda110", "nvidia-dali-cuda120", "pillow", "mlperf-logging"),
 )
 _LEAST_SHARED_MEMORY = 512 << 20
 _ALLREDUCE_FLOATS = 25_557_032  # ResNet-50's gradient
@@ -42,7 +42,7 @@ class Findings:
 def examine_rank(cluster: Cluster) -> Findings:
     """Collective."""
     machine = Machine.probe(MachineSettings(), cluster)
-    found = Findings({"host": cluster.hosts[cluster.rank], "versions": _versions()})
+    found = Findings({"host": cluster.hosts[cluster.rank], "versions": versions()})
     found.facts["devices"] = [gpu.name for gpu in machine.gpus] or [hardware.cpu_name()]
     _check_engines(found, machine, cluster)
     _check_mpi(found, cluster)
@@ -59,9 +59,9 @@ def examine_rank(cluster: Cluster) -> Findings:
 
 def compare_ranks(ranks: list[Findings]) -> Iterator[str]:
     for name in ("rn50", "python", *_PACKAGES):
-        versions = {rank.facts["versions"].get(name, "none"): rank.facts["host"] for rank in ranks}
-        if len(versions) > 1:
-            where = " and ".join(f"{version} on {host}" for version, host in versions.items())
+        hosts = {rank.facts["versions"].get(name, "none"): rank.facts["host"] for rank in ranks}
+        if len(hosts) > 1:
+            where = " and ".join(f"{version} on {host}" for version, host in hosts.items())
             yield f"{name} is {where}; install the same version on every host"
 
 
@@ -77,12 +77,12 @@ def time_allreduce(cluster: Cluster) -> dict[str, float]:
     return {"seconds": median, "gigabytes_per_second": gradient.nbytes / median / 1e9}
 
 
-def _versions() -> dict[str, str]:
-    versions = {"rn50": __version__, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"rn50": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def _check_engines(found: Findings, machine: Machine, cluster: Cluster) -> None:

@@ -20,6 +20,7 @@ from .loop import Loop
 from .resnet import Network, State
 from .results.folder import CHECKPOINTS, MODEL
 from .results.recorder import Recorder
+from .results.rules import DataFacts
 from .saver import Saver, restore
 from .startup import Rig
 from .watchdog import Watchdog
@@ -40,14 +41,14 @@ def fit(
     def build(network: Network) -> Engine:
         return rig.engine(network, cluster.from_root(lambda: network.initial_state(seed)), settings)
 
-    def open_data() -> tuple[Dataset, Dataset, Network, dict[str, dict[str, Any]]]:
+    def open_data() -> tuple[Dataset, Dataset, DataFacts, dict[str, dict[str, Any]]]:
         train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
-        outputs = classes.model_outputs(train, settings.num_classes)
+        facts = DataFacts.of(train, val, settings)
         val = classes.align_with_training(val, train)
         identity = {"train": resume.identify(train), "val": resume.identify(val)}
         if start:
-            resume.check_data(start, identity, outputs, say)
-        return train, val, Network(outputs), identity
+            resume.check_data(start, identity, facts.outputs, say)
+        return train, val, facts, identity
 
     def describe(step: int, state: State) -> Checkpoint:
         entries = to_entries(settings)
@@ -67,7 +68,8 @@ def fit(
     # The rules let nothing touch the data before this.
     recorder.start_clock()
     watchdog.at("opening the data", patient=True)
-    train, val, network, identity = cluster.from_root(open_data)
+    train, val, facts, identity = cluster.from_root(open_data)
+    network = Network(facts.outputs)
     sampler = Sampler(len(train), rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
     step = start.step if start else 0
     with cluster.agreement():
@@ -87,7 +89,7 @@ def fit(
         say(rig.describe(engine, train_decoder))
         saver.catch_signals()
         with cluster.agreement():
-            recorder.begin(train, val, network.classes, sampler.steps_per_epoch)
+            recorder.begin(train, val, facts, sampler.steps_per_epoch)
         parts = (engine, network, loader, evaluator, saver, recorder, watchdog)
         status = Loop(settings, rig, *parts, sampler.steps_per_epoch, step).run()
         watchdog.at("saving", patient=True)

@@ -1,28 +1,18 @@
 """Builds a command's settings from a preset or TOML file, with flags on top."""
 
 import argparse
-import dataclasses
-import difflib
-import os
-import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import tomli_w
 
-from .config import ALTERNATIVES, Settings, TrainSettings
+from .config import Settings
 from .data.locations import anchored
 from .errors import InputError
-from .files import read_text
-from .options import NONE, choices, convert, flag, value_type
+from .options import NONE, choices, convert, fields_of, flag, overlay, suggest, value_type
+from .presets import preset_names, read_config
 
 S = TypeVar("S", bound=Settings)
-
-_PACKAGE = Path(__file__).parent
-# The wheel carries the presets inside the package; a checkout keeps them beside it.
-PRESETS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
-MAX_CONFIG_BYTES = 1 << 20
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,7 +39,7 @@ class Parser(argparse.ArgumentParser):
             names = ", ".join(preset_names())
             self.add_argument("--config", metavar="NAME_OR_FILE", help=f"a TOML file, or: {names}")
         for base in reversed(kind.__mro__):
-            own = [f for f in _fields(kind).values() if f.name in vars(base)]
+            own = [f for f in fields_of(kind).values() if f.name in vars(base)]
             group = self.add_argument_group(base.__doc__) if own else self
             for field in own:
                 default = "" if field.default is None else f" (default: {field.default})"
@@ -65,19 +55,13 @@ class Parser(argparse.ArgumentParser):
 
 def resolve(kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
     """Layer the fields' defaults, `defaults`, the config file and the flags, in that order."""
-    fields, typed = _fields(kind), vars(arguments)
-    layers = []
+    fields, typed = fields_of(kind), vars(arguments)
     if typed.get("config") is not None:
         # A config file describes a training run; other commands take the part that they know.
-        layers.append({n: v for n, v in _read_config(typed["config"]).items() if n in fields})
-    layers.append({n: convert(fields[n], typed[n], flag(n)) for n in fields if n in typed})
-    values = defaults
-    for layer in layers:
-        for pair in ALTERNATIVES:
-            if any(layer.get(name) is not None for name in pair):
-                values |= dict.fromkeys(pair)
-        values |= layer
-    return kind(**values)
+        written = {n: v for n, v in read_config(typed["config"]).items() if n in fields}
+        defaults = overlay(defaults, written)
+    flags = {n: convert(fields[n], typed[n], flag(n)) for n in fields if n in typed}
+    return kind(**overlay(defaults, flags))
 
 
 def to_toml(settings: Settings) -> str:
@@ -87,46 +71,10 @@ def to_toml(settings: Settings) -> str:
 
 def to_entries(settings: Settings) -> dict[str, Any]:
     entries = {}
-    for name, field in _fields(type(settings)).items():
+    for name, field in fields_of(type(settings)).items():
         value = getattr(settings, name)
         if isinstance(value, Path):
             value = str(anchored(value, Path.cwd()))
         if value is not None or field.default is not None:
             entries[name] = NONE if value is None else value
     return entries
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.toml"))
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
-def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(kind)}
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    fields = _fields(TrainSettings)
-    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(os.path.expanduser(name))
-    if not path.exists():
-        raise InputError(f"{name} is neither a file nor a preset ({', '.join(preset_names())})")
-    try:
-        entries = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    values: dict[str, Any] = {}
-    for key, raw in entries.items():
-        setting = key.lower().replace("-", "_")
-        if isinstance(raw, dict):
-            raise InputError(f"{path}: settings go at the top level, not under [{key}]")
-        if setting not in fields:
-            raise InputError(f"{path}: unknown setting {key}{suggest(setting, fields)}")
-        if setting in values:
-            raise InputError(f"{path}: {setting} is given twice")
-        value = convert(fields[setting], raw, f"{path}: {key}")
-        values[setting] = anchored(value, path.parent) if isinstance(value, Path) else value
-    return values

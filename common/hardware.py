@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import resource
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ _MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
 class Gpu:
     name: str
     capability: tuple[int, int]
+    bus_id: str = ""
+    memory_bytes: int = 0
 
 
 def visible_gpus() -> list[Gpu]:
@@ -33,16 +36,22 @@ def visible_gpus() -> list[Gpu]:
     gpus = []
     for index in range(count.value):
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        name = ctypes.create_string_buffer(256)
+        name, bus_id = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
+        memory = ctypes.c_size_t()
         cuda.cuDeviceGet(ctypes.byref(device), index)
         cuda.cuDeviceGetName(name, len(name), device)
         cuda.cuDeviceGetAttribute(ctypes.byref(major), _CUDA_CAPABILITY_MAJOR, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_CAPABILITY_MINOR, device)
-        gpus.append(Gpu(name.value.decode(), (major.value, minor.value)))
+        cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        capability = (major.value, minor.value)
+        gpus.append(Gpu(name.value.decode(), capability, bus_id.value.decode(), memory.value))
     return gpus
 
 
-def gpu_index(device: str | None, gpus: list[Gpu], cluster: Cluster) -> int | None:
+def gpu_index(
+    device: str | None, gpus: list[Gpu], cluster: Cluster, listed: Sequence[int] = ()
+) -> int | None:
     """Which GPU this rank takes, or None for the CPU."""
     if device == "gpu" and not gpus:
         raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
@@ -50,20 +59,21 @@ def gpu_index(device: str | None, gpus: list[Gpu], cluster: Cluster) -> int | No
         return None
     if len(gpus) == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
         return 0  # Slurm shows each rank only its own GPU
-    if len(cluster.local_ranks) > len(gpus):
+    usable = [index for index in listed or range(len(gpus)) if index < len(gpus)]
+    if len(cluster.local_ranks) > len(usable):
         raise InputError(
             f"{len(cluster.local_ranks)} ranks on one host need a GPU each, but it shows "
-            f"{len(gpus)}; start fewer ranks or give --device cpu"
+            f"{len(usable)}{' of --gpus' * bool(listed)}; start fewer ranks or give --device cpu"
         )
-    return cluster.local_rank
+    return usable[cluster.local_rank]
 
 
 def cpu_has_bfloat16() -> bool:
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_fact("flags").split())
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_fact("flags").split())
 
 
 def cpu_name() -> str:
-    return _cpu_fact("model name") or platform.machine()
+    return cpu_fact("model name") or platform.machine()
 
 
 def core_share(cluster: Cluster) -> int:
@@ -71,7 +81,7 @@ def core_share(cluster: Cluster) -> int:
     mine = os.sched_getaffinity(0)
     masks = cluster.gather(mine)
     rivals = sum(1 for rank in cluster.local_ranks if masks[rank] & mine)
-    cores = len({_core_of(cpu) for cpu in mine})
+    cores = len({core_of(cpu) for cpu in mine})
     return max(1, int(min(cores / rivals, _container_cpu_limit() / len(cluster.local_ranks))))
 
 
@@ -88,7 +98,7 @@ def allow_many_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
 
 
-def _cpu_fact(key: str) -> str:
+def cpu_fact(key: str) -> str:
     for line in Path("/proc/cpuinfo").read_text().splitlines():
         name, _, value = line.partition(":")
         if name.strip() == key:
@@ -96,7 +106,7 @@ def _cpu_fact(key: str) -> str:
     return ""
 
 
-def _core_of(cpu: int) -> str:
+def core_of(cpu: int) -> str:
     siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     return siblings.read_text() if siblings.exists() else str(cpu)
 

@@ -1,10 +1,12 @@
 """Declares settings as dataclass fields, and turns what users typed into checked values."""
 
 import dataclasses
+import difflib
 import math
 import os
 import types
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +15,28 @@ from .errors import InputError
 NONE = "none"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+# A later layer of settings that gives one of a pair drops the other.
+_ALTERNATIVES = (("batch_size", "global_batch_size"),)
 
 
-def option(default: Any, text: str, **limits: float) -> Any:
+def option(default: Any, text: str, aliases: dict[str, str] | None = None, **limits: float) -> Any:
     """A setting with its help text. Limits are `least`, `most`, `above` and `below`."""
-    return dataclasses.field(default=default, metadata={"help": text, "limits": limits})
+    metadata = {"help": text, "aliases": aliases or {}, "limits": limits}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def fields_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    replaced = (pair for pair in _ALTERNATIVES if any(above.get(name) is not None for name in pair))
+    return below | {name: None for pair in replaced for name in pair} | above
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
 def flag(name: str) -> str:
@@ -41,6 +60,7 @@ def convert(field: dataclasses.Field[Any], raw: object, where: str) -> Any:
     if word == NONE and _is_optional(field):
         return None
     if allowed := choices(field):
+        word = field.metadata["aliases"].get(word, word)
         if word not in allowed:
             raise InputError(f"{where} must be one of {', '.join(allowed)}, not {text!r}")
         return word

@@ -110,7 +110,7 @@ class Network:
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:
-    """Convolution and dense weights. Only they decay, get a trust ratio or drop to 16 bits."""
+    """Convolution and dense weights. Only they get a trust ratio or drop to 16 bits."""
     return len(shape) > 1
 
 

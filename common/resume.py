@@ -15,7 +15,7 @@ from .data.dataset import Dataset
 from .errors import InputError
 from .files import writing
 from .flags import to_entries
-from .options import flag
+from .options import fields_of, flag
 from .results.folder import CHECKPOINTS, CONFIG, MODEL, RESULT, SUMMARY, read_finished_summary
 
 Say = Callable[[str], None]
@@ -33,7 +33,7 @@ def finished_summary(folder: Path, settings: TrainSettings, say: Say) -> dict[st
     with suppress(OSError, ValueError):
         before, given = tomllib.loads((folder / CONFIG).read_text()), to_entries(settings)
         del given["output_dir"], given["resume"]
-        _name_changes({name: before.get(name, "unset") for name in given}, given, say)
+        _name_changes({name: before[name] for name in given if name in before}, given, say)
     say(
         "This run has finished, so nothing was trained; for other settings use another --output-dir"
     )
@@ -107,6 +107,9 @@ def check_data(
 
 
 def _name_changes(before: dict[str, Any], now: dict[str, Any], say: Say) -> None:
+    # What an earlier release did not store, it ran with the default of.
+    defaults = {name: fields_of(TrainSettings)[name].default for name in now}
+    before = {name: value for name, value in defaults.items() if value is not None} | before
     for name in sorted(before.keys() | now.keys()):
         if (old := before.get(name, "unset")) != (new := now.get(name, "unset")):
             say(f"Changed: {flag(name)} from {old} to {new}")

@@ -57,14 +57,16 @@ for part in "$@"; do
   [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || continue
   echo "setup: installing $part into $venv" >&2
   case $part in
-    mxnet*) # Both builds of MXNet own one folder, and Horovod is compiled for one of them.
-      "$venv/bin/python" -m pip uninstall -qq --yes horovod mxnet mxnet-cu112
+    mxnet*) # Both builds of MXNet own one folder, as do DALI's, and Horovod is compiled for one.
+      "$venv/bin/python" -m pip uninstall -qq --yes horovod mxnet mxnet-cu112 \
+        nvidia-dali-cuda110 nvidia-dali-cuda120
       rm -f "$venv"/.rn50-mxnet*
       ;;
   esac
   # A cluster's own MPI wins.
   command -v mpirun >/dev/null && mpi="" || mpi=,mpich
-  install --editable ".[$part,dali,onnx$mpi]"
+  [ "$part" = mxnet-cu112 ] || [ -e "$venv/.rn50-mxnet-cu112" ] && dali="dali-cu11" || dali=dali
+  install --editable ".[$part,$dali,onnx$mpi]"
   case $part in
     mxnet*)
       command -v mpicc >/dev/null ||

@@ -1,15 +1,13 @@
-import numpy as np
 import pytest
 
-from common.data.dataset import Dataset
-from common.results.rules import broken_rules
+from common.results.rules import DataFacts, broken_rules
 from tests.test_settings import parse
 
 
 def broken(preset, *words, train_samples=1_281_167, resized=False):
     settings = parse("--config", preset, "--data-train=t", "--data-val=v", *words)
-    train, val = (Dataset("", None, np.zeros(n), resized=resized) for n in (train_samples, 50_000))
-    return broken_rules(settings, settings.rank_batch_size(8) * 8, 1000, train, val)
+    data = DataFacts(train_samples, 50_000, 1000, resized)
+    return broken_rules(settings, settings.rank_batch_size(8) * 8, data)
 
 
 @pytest.mark.parametrize("preset", ["imagenet-8xa100", "imagenet-8xh100"])

@@ -5,16 +5,18 @@ import secrets
 from argparse import Namespace
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from .. import resume
+from .. import dry_run, nvidia, resume
 from ..checkpoint import Checkpoint
 from ..cluster import Cluster
-from ..config import TrainSettings
+from ..config import DryRunSettings, MachineSettings, TrainSettings
 from ..errors import Exit
 from ..failures import explain
 from ..fit import fit
 from ..flags import Parser, resolve
+from ..presets import BY_GPU_COUNT, nearest_recipe
 from ..results.folder import RunFolder
 from ..results.recorder import Recorder
 from ..startup import Rig
@@ -26,11 +28,19 @@ _STATUSES = {"target_missed": Exit.TARGET_MISSED, "stopped": Exit.STOPPED}
 
 def add_arguments(parser: Parser) -> None:
     parser.add_settings(TrainSettings, presets=True)
+    parser.add_settings(DryRunSettings)
+    nvidia.add_flags(parser)
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with cluster.agreement():
-        given = resolve(TrainSettings, arguments)
+        mode = resolve(DryRunSettings, arguments)
+        ranks = _planned_ranks(mode, arguments, cluster)
+        given = _resolve(arguments, mode, ranks, terminal).fitted(ranks)
+    if mode.dry_run:
+        facts, lines = cluster.from_root(lambda: dry_run.plan(given, ranks))
+        terminal.result(facts, "\n".join(lines))
+        return Exit.DONE
     # The folder is released last, as the watchdog records a failure in it.
     with ExitStack() as cleanup, Watchdog(cluster, given.timeout_seconds) as watchdog:
         rig = Rig.check(given, cluster, [given.training_data, given.validation_data])
@@ -51,6 +61,26 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     terminal.say(f"Output: {path}")
     terminal.result(summary, _verdict(summary))
     return _STATUSES.get(summary["status"], Exit.DONE)
+
+
+def _planned_ranks(mode: DryRunSettings, arguments: Namespace, cluster: Cluster) -> int:
+    if mode.dry_run and cluster.size == 1:
+        return mode.ranks or len(MachineSettings(gpus=vars(arguments).get("gpus")).gpu_list) or 1
+    return mode.ranks or cluster.size
+
+
+def _resolve(
+    arguments: Namespace, mode: DryRunSettings, ranks: int, terminal: Terminal
+) -> TrainSettings:
+    defaults = nvidia.implied_settings(arguments)
+    if idle := nvidia.check_flags(arguments):
+        terminal.say(f"No effect, as they tune NVIDIA's own code: {' '.join(idle)}")
+    if arguments.config == BY_GPU_COUNT:
+        arguments.config = nearest_recipe(ranks)
+        terminal.say(f"Recipe for {ranks:,} rank(s): {arguments.config}")
+    if mode.dry_run:  # a plan needs no data
+        defaults |= {"data_train": Path("train.rec"), "data_val": Path("val.rec")}
+    return resolve(TrainSettings, arguments, **defaults)
 
 
 def _settle(

@@ -12,7 +12,9 @@ import threading
 import numpy as np
 
 MAX_RANGES = 128
-_SETUP, _SUBMIT, _GET_EVENTS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[platform.machine()]
+_SYSTEM_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
+# Linux refuses call -1, so on other processors every range is read by pread.
+_SETUP, _SUBMIT, _GET_EVENTS = _SYSTEM_CALLS.get(platform.machine(), (-1, -1, -1))
 # struct iocb and struct io_event of <linux/aio_abi.h>, in 64-bit words.
 _TAG, _FLAGS, _DESCRIPTOR, _ADDRESS, _LENGTH, _OFFSET, _REQUEST_WORDS = 0, 1, 2, 3, 4, 5, 8
 _RESULT, _EVENT_WORDS = 2, 4

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import hardware
+from ..binding import bind
 from ..cluster import Cluster
-from ..config import MachineSettings
+from ..config import MachineSettings, UpdateSettings
 from ..errors import InputError
 from ..hardware import Gpu
 from .protocol import Engine, Job, Placement
@@ -38,11 +39,15 @@ class Machine:
         installed = importlib.metadata.distributions() if gpus else ()
         if any((each.name or "").replace("_", "-").startswith("mxnet-cu") for each in installed):
             packages.add("mxnet-cuda")
+        if settings.bind:
+            with cluster.agreement():
+                index = hardware.gpu_index(settings.device, gpus, cluster, settings.gpu_list)
+            bind(cluster, None if index is None else gpus[index])
         return cls(gpus, packages, hardware.core_share(cluster), hardware.cpu_has_bfloat16())
 
 
 def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Placement:
-    index = hardware.gpu_index(settings.device, machine.gpus, cluster)
+    index = hardware.gpu_index(settings.device, machine.gpus, cluster, settings.gpu_list)
     gpu = None if index is None else machine.gpus[index]
     obstacles = {
         "mxnet": _mxnet_obstacle(settings, machine, gpu, cluster.size),
@@ -94,6 +99,8 @@ def _mxnet_obstacle(
         return "MXNet needs Horovod for more than one rank: scripts/setup.sh builds it"
     if settings.dtype == "bfloat16":
         return "MXNet cannot train in bfloat16: give another --dtype"
+    if isinstance(settings, UpdateSettings) and settings.bn_group > 1:
+        return "stock MXNet cannot share BN statistics between ranks: leave out --bn-group"
     if settings.compile:
         return "MXNet has no compiler: leave out --compile"
     return None

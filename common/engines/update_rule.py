@@ -29,8 +29,10 @@ def slot_names(settings: UpdateSettings) -> tuple[str, ...]:
     return ("mean", "variance") if settings.optimizer == "adamw" else ("momentum",)
 
 
-def weight_decay(settings: UpdateSettings, shape: tuple[int, ...]) -> float:
-    return settings.wd if is_matrix(shape) else 0.0
+def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) -> float:
+    nvidia_too = {"lars": name == "fc.bias", "sgd": name.endswith(".weight"), "adamw": False}
+    decays = is_matrix(shape) or (settings.wd_form == "nvidia" and nvidia_too[settings.optimizer])
+    return settings.wd if decays else 0.0
 
 
 def momentum(settings: UpdateSettings, lr: float, previous_lr: Scalar) -> Scalar:

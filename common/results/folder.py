@@ -13,6 +13,7 @@ from ..files import try_lock, write_whole, writing
 
 RESULT, CONFIG, METRICS = "result.txt", "config.toml", "metrics.jsonl"
 SUMMARY, MODEL, CHECKPOINTS = "summary.json", "model.safetensors", "checkpoints"
+SYSTEM, TENSORBOARD = "system.json", "tensorboard"
 _LONGEST_LINE = 1 << 20
 
 
@@ -54,7 +55,9 @@ class RunFolder:
         raise InputError(refusal)
 
     def is_used(self) -> bool:
-        others = (self.path / name for name in (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINTS))
+        others = (
+            self.path / name for name in (CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINTS, SYSTEM)
+        )
         return (self.path / RESULT).stat().st_size > 0 or any(map(os.path.lexists, others))
 
     def drop_torn_lines(self) -> None:

@@ -1,6 +1,7 @@
 """The MLPerf log, `result.txt`, for rule set 4.0.0."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +33,7 @@ class MlperfLog:
     def event(self, key: str, value: Any, **metadata: Any) -> float:
         return self._log(self._logger.event, key, value, metadata)
 
-    def publish(self, settings: TrainSettings, closed: bool) -> None:
+    def publish(self, settings: TrainSettings, closed: bool, caches_dropped: bool) -> None:
         held, self._held = self._held or [], None
         for key, value in {
             "submission_benchmark": "resnet",
@@ -40,40 +41,11 @@ class MlperfLog:
             "submission_division": "closed" if closed else "open",
             "submission_status": settings.submission_status,
             "submission_platform": settings.submission_platform,
-            "cache_clear": False,  # rn50 itself drops no cache
+            "cache_clear": caches_dropped,
         }.items():
             self._logger.event(key, value, time_ms=self._created_ms)
         for line in held:
             self._write_line(line)
-
-    def hyperparameters(
-        self, settings: TrainSettings, batch_size: int, global_batch: int, steps_per_epoch: int
-    ) -> None:
-        name = settings.optimizer
-        values: dict[str, Any] = {
-            "seed": settings.seed,
-            "global_batch_size": global_batch,
-            "gradient_accumulation_steps": settings.accumulate,
-            "model_bn_span": batch_size,
-            "opt_name": name,
-            f"{name}_opt_base_learning_rate": settings.lr,
-            f"{name}_opt_momentum": settings.mom,
-            f"{name}_opt_weight_decay": settings.wd,
-        }
-        if name == "lars":
-            values["lars_epsilon"] = 0
-            values["lars_opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
-        else:
-            values["opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
-        if settings.lr_step_epochs == POLYNOMIAL:
-            values[f"{name}_opt_end_learning_rate"] = settings.end_lr
-            values[f"{name}_opt_learning_rate_decay_poly_power"] = POLYNOMIAL_POWER
-            values[f"{name}_opt_learning_rate_decay_steps"] = settings.num_epochs * steps_per_epoch
-        else:
-            values["opt_learning_rate_decay_boundary_epochs"] = settings.lr_drop_epochs
-            values["opt_learning_rate_decay_factor"] = settings.lr_factor
-        for key, value in values.items():
-            self.event(key, value)
 
     def _log(
         self, method: Callable[..., None], key: str, value: Any, metadata: dict[str, Any]
@@ -87,6 +59,40 @@ class MlperfLog:
             self._write_line(line)
         else:
             self._held.append(line)
+
+
+def caches_dropped(hosts: list[str]) -> bool:
+    """A launcher lists the hosts on which it saw the kernel drop them, just before this run."""
+    return set(hosts) <= set(os.environ.get("RN50_CACHES_DROPPED", "").split())
+
+
+def hyperparameters(
+    settings: TrainSettings, batch_size: int, global_batch: int, steps_per_epoch: int
+) -> dict[str, Any]:
+    name = settings.optimizer
+    values: dict[str, Any] = {
+        "seed": settings.seed,
+        "global_batch_size": global_batch,
+        "gradient_accumulation_steps": settings.accumulate,
+        "model_bn_span": batch_size * settings.bn_group,
+        "opt_name": name,
+        f"{name}_opt_base_learning_rate": settings.lr,
+        f"{name}_opt_momentum": settings.mom,
+        f"{name}_opt_weight_decay": settings.wd,
+    }
+    if name == "lars":
+        values["lars_epsilon"] = 0
+        values["lars_opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
+    else:
+        values["opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
+    if settings.lr_step_epochs == POLYNOMIAL:
+        values[f"{name}_opt_end_learning_rate"] = settings.end_lr
+        values[f"{name}_opt_learning_rate_decay_poly_power"] = POLYNOMIAL_POWER
+        values[f"{name}_opt_learning_rate_decay_steps"] = settings.num_epochs * steps_per_epoch
+    else:
+        values["opt_learning_rate_decay_boundary_epochs"] = settings.lr_drop_epochs
+        values["opt_learning_rate_decay_factor"] = settings.lr_factor
+    return values
 
 
 class _LineLogger(logging.Logger):

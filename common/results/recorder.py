@@ -16,9 +16,9 @@ from ..flags import to_toml
 from ..meter import EpochTimes, Interval
 from ..startup import Rig
 from ..terminal import Terminal
-from . import rules
-from .folder import CONFIG, SUMMARY, RunFolder
-from .mllog import MlperfLog
+from . import mllog, published, rules, system
+from .board import Board
+from .folder import CONFIG, SUMMARY, SYSTEM, TENSORBOARD, RunFolder
 
 INPUT_BOUND_SHARE = 0.1
 LAGGING_RATIO = 1.3
@@ -42,8 +42,12 @@ class Recorder:
         """Collective."""
         self._settings, self._rig = settings, rig
         self.folder, self.terminal = folder, terminal
-        self.log = MlperfLog(folder.append_result)
-        self.closed = False
+        self.log = mllog.MlperfLog(folder.append_result)
+        self.closed = self._watches_curve = False
+        # Both are slow to make, so they come before the clock.
+        self._system = rig.cluster.from_root(lambda: system.describe(rig.cluster, rig.placement))
+        wants_board = settings.tensorboard and rig.cluster.is_root
+        self._board = Board(folder.path / TENSORBOARD) if wants_board else None
         self._resumed = rig.cluster.from_root(folder.is_used)
         self._seconds_before = start.seconds if start else 0.0
         self._started = 0.0
@@ -69,39 +73,44 @@ class Recorder:
         self.log.end("init_stop")
         self._started = self.log.start("run_start") - self._seconds_before
 
-    def begin(self, train: Dataset, val: Dataset, outputs: int, steps_per_epoch: int) -> None:
+    def begin(
+        self, train: Dataset, val: Dataset, data: rules.DataFacts, steps_per_epoch: int
+    ) -> None:
         """The data is accepted, so the run starts to write."""
         settings, rig, step = self._settings, self._rig, self.summary["step"]
-        broken = rules.broken_rules(settings, rig.global_batch, outputs, train, val)
+        broken = rules.broken_rules(settings, rig.global_batch, data)
         broken += ["an unbroken run"] * self._resumed
         self.closed, self._begun = not broken, True
+        self._watches_curve = data.is_imagenet
         self.folder.drop_torn_lines()
-        self.log.publish(settings, self.closed)
+        self.log.publish(settings, self.closed, mllog.caches_dropped(rig.cluster.hosts))
         if self._resumed:
             self.log.event("run_resumed", step)
             self.folder.append_metrics(event="resume", seconds=self.seconds, step=step)
-        self.log.hyperparameters(settings, rig.batch_size, rig.global_batch, steps_per_epoch)
-        self.log.event("train_samples", len(train))
-        self.log.event("eval_samples", len(val))
+        logged = mllog.hyperparameters(settings, rig.batch_size, rig.global_batch, steps_per_epoch)
+        for key, value in (
+            logged | {"train_samples": len(train), "eval_samples": len(val)}
+        ).items():
+            self.log.event(key, value)
         self.save_summary(
             epochs=step // steps_per_epoch,
             division="closed" if self.closed else "open",
             device=rig.placement.device_name,
             ranks=rig.cluster.size,
             global_batch_size=rig.global_batch,
-            classes=outputs,
+            classes=data.outputs,
             train_samples=len(train),
             seed=settings.seed,
         )
         self.folder.write(CONFIG, to_toml(settings))
+        self.folder.write(SYSTEM, json.dumps(self._system, indent=2) + "\n")
         for line in (
             *train.notes,
             *val.notes,
             f"Data: {len(train):,} training and {len(val):,} validation images, "
-            f"{outputs:,} classes, {settings.image_size} px, global batch {rig.global_batch:,}",
-            f"Division: open, as closed needs {', '.join(broken)}"
-            if broken
-            else "Division: closed",
+            f"{data.outputs:,} classes, {settings.image_size} px, "
+            f"global batch {rig.global_batch:,}",
+            rules.describe_division(broken),
         ):
             self.terminal.say(line)
         if step:
@@ -161,6 +170,9 @@ class Recorder:
         self.summary |= score.as_dict()
         self._metrics("eval", epoch, **score.as_dict())
         self.terminal.say(f"Epoch {epoch}: {describe_score(score)}")
+        if self._watches_curve and (lag := published.lag(self._settings, epoch, score.top1)):
+            self._watches_curve = False
+            self.terminal.say(lag)
 
     def saved(self, step: int, pause_seconds: float, write_seconds: float) -> None:
         times = {"pause_seconds": round(pause_seconds, 3), "write_seconds": round(write_seconds, 3)}
@@ -180,7 +192,10 @@ class Recorder:
         self.folder.write(SUMMARY, json.dumps(self.summary, indent=2) + "\n")
 
     def _metrics(self, event: str, epoch: int, **values: Any) -> None:
-        self.folder.append_metrics(event=event, seconds=self.seconds, epoch=epoch, **values)
+        row = {"event": event, "seconds": self.seconds, "epoch": epoch, **values}
+        self.folder.append_metrics(**row)
+        if self._board:
+            self._board.add(row)
 
     def _straggler(self, seconds: list[float], timings: int) -> dict[str, Any] | None:
         rank, cluster = seconds.index(max(seconds)), self._rig.cluster

@@ -1,25 +1,60 @@
 """Whether a run keeps to MLPerf's closed division."""
 
 import math
+from dataclasses import dataclass
 
 from ..config import POLYNOMIAL, TrainSettings
-from ..data.classes import IMAGENET_CLASSES, IMAGENET_TRAIN_SAMPLES, IMAGENET_VAL_SAMPLES
+from ..data import classes
 from ..data.dataset import Dataset
+from ..errors import InputError
 
 TARGET_TOP1 = 0.759
+IMAGENET_SAMPLES = (classes.IMAGENET_TRAIN_SAMPLES, classes.IMAGENET_VAL_SAMPLES)
 _FREE_MOMENTUM_BATCH = 32768
 
 
-def broken_rules(
-    settings: TrainSettings, global_batch: int, classes: int, train: Dataset, val: Dataset
-) -> list[str]:
+@dataclass(frozen=True)
+class DataFacts:
+    train_samples: int
+    val_samples: int
+    outputs: int
+    resized: bool = False
+
+    @classmethod
+    def of(cls, train: Dataset, val: Dataset, settings: TrainSettings) -> "DataFacts":
+        """Refuses data that the settings do not describe."""
+        for data, name, count in (
+            (train, "--num-examples", settings.num_examples),
+            (val, "--num-val-examples", settings.num_val_examples),
+        ):
+            if count not in (None, len(data)):
+                raise InputError(
+                    f"{data.path} holds {len(data):,} images, not the {count:,} of {name}; "
+                    "rn50 always takes a whole set"
+                )
+        outputs = classes.model_outputs(train, settings.num_classes)
+        return cls(len(train), len(val), outputs, train.resized or val.resized)
+
+    @property
+    def is_imagenet(self) -> bool:
+        spare_outputs = self.outputs - classes.IMAGENET_CLASSES
+        return (
+            self.train_samples,
+            self.val_samples,
+        ) == IMAGENET_SAMPLES and 0 <= spare_outputs <= 1
+
+
+def describe_division(broken: list[str]) -> str:
+    return f"Division: open, as closed needs {', '.join(broken)}" if broken else "Division: closed"
+
+
+def broken_rules(settings: TrainSettings, global_batch: int, data: DataFacts) -> list[str]:
     """What the closed division asks for and this run does not do."""
     s, lars, sgd = settings, settings.optimizer == "lars", settings.optimizer == "sgd"
-    is_imagenet = (len(train), len(val)) == (IMAGENET_TRAIN_SAMPLES, IMAGENET_VAL_SAMPLES)
     free_momentum = lars and global_batch >= _FREE_MOMENTUM_BATCH
     kept = {
-        "all of ImageNet": is_imagenet and classes in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1),
-        "the original image files": not train.resized and not val.resized,
+        "all of ImageNet": data.is_imagenet,
+        "the original image files": not data.resized,
         "224-pixel images": s.image_size == 224,
         "crop areas from 0.05 to 1": (s.min_random_area, s.max_random_area) == (0.05, 1),
         "LARS or SGD": lars or sgd,

@@ -47,7 +47,7 @@ class Optimizer:
             self._flat[slot], self.slots[slot] = flat_views(shapes, like)
         counters = update_rule.initial_counters(self.scaled)
         self.counters = {name: self._array([value]) for name, value in counters.items()}
-        self._decays = [update_rule.weight_decay(settings, shape) for shape in shapes.values()]
+        self._decays = [update_rule.weight_decay(settings, *item) for item in shapes.items()]
         self._device_decays = self._array(self._decays)
         self._trusted = self._array([is_matrix(shape) for shape in shapes.values()])
         self._zero, self._one = self._array([0]), self._array([1])

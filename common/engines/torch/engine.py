@@ -67,6 +67,9 @@ class TorchEngine:
                 wrapped = data_parallel(self._model, job.cluster, self._device)
                 self._forward, self._without_reducing = wrapped, wrapped.no_sync
                 notes.append(torch.distributed.get_backend().upper())
+            if job.update.bn_group > 1:
+                self._model.norm_group, _ = torch.distributed.new_subgroups(job.update.bn_group)
+                notes.append(f"BN over {job.update.bn_group} ranks")
         if placement.compile:
             # Given the DDP wrapper, the compiler splits at each bucket and keeps the overlap.
             self._forward = torch.compile(self._forward, dynamic=False)

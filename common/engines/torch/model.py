@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, ConvNorm, Network
+from .shared_norm import shared_batch_norm
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -22,6 +23,7 @@ class ResNet(nn.Module):
     def __init__(self, network: Network, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.network, self.dtype = network, dtype
+        self.norm_group: torch.distributed.ProcessGroup | None = None
         self._layers: dict[str, nn.Module] = {}
         with torch.device("meta"):
             for unit in network.units:
@@ -47,8 +49,11 @@ class ResNet(nn.Module):
         return functional.linear(features, self.fc.weight).float() + self.fc.bias
 
     def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
-        normalised: Tensor = self._layers[unit.norm](self._layers[unit.conv](x))
-        return normalised
+        x, norm = self._layers[unit.conv](x), self._layers[unit.norm]
+        if self.training and self.norm_group is not None:
+            assert isinstance(norm, BatchNorm)
+            return shared_batch_norm(x, norm, self.norm_group)
+        return norm(x)
 
     def _add(self, name: str, layer: nn.Module) -> None:
         *path, leaf = name.split(".")

@@ -51,7 +51,7 @@ class Optimizer:
         counters = update_rule.initial_counters(self.scaled)
         self.counters = {name: torch.tensor([v], device=device) for name, v in counters.items()}
         shapes = [weight.shape for weight in self._weights.values()]
-        decays = [update_rule.weight_decay(settings, shape) for shape in shapes]
+        decays = [update_rule.weight_decay(settings, n, w.shape) for n, w in self._weights.items()]
         self._decays = torch.tensor(decays, device=device)
         self._trusted = torch.tensor([is_matrix(shape) for shape in shapes], device=device)
         row_counts = torch.tensor(self._masters.row_counts, device=device)

@@ -1,0 +1,50 @@
+"""Give the benchmark's score for five or more ResNet runs, and each run's figures."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..cluster import Cluster
+from ..config import RuleSettings
+from ..flags import Parser, resolve
+from ..results.logs import Log, read_logs
+from ..results.scoring import Score, score
+from ..terminal import Terminal
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", help="logs, or folders of logs or runs")
+    parser.add_settings(RuleSettings)
+
+
+def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
+    cluster.refuse_ranks("score")
+    settings, logs = resolve(RuleSettings, arguments), read_logs(arguments.runs)
+    result = score(logs, settings.ruleset)
+    terminal.result(*describe(logs, result))
+    return result.status
+
+
+def describe(logs: list[Log], result: Score) -> tuple[dict[str, Any], str]:
+    runs, lines = [], ["  minutes  epochs    top-1  log"]
+    for log in logs:
+        facts, counted = log.facts(), any(log is member for member in result.window)
+        runs.append(facts | {"counted": counted})
+        cells = (
+            f"{'-' if facts[name] is None else format(facts[name], style):>{width}}"
+            for name, style, width in (
+                ("minutes", ".3f", 9),
+                ("epochs", "g", 8),
+                ("top1", ".2%", 9),
+            )
+        )
+        remark = log.failure or ("is outside the window" if result.window and not counted else "")
+        lines.append(f"{''.join(cells)}  {log.path} {remark}".rstrip())
+    values = {
+        "minutes": result.minutes,
+        "unscaled_minutes": result.unscaled_minutes,
+        "scaling_factor": result.scaling,
+        "verdict": result.verdict,
+        "runs": runs,
+    }
+    return values, "\n".join([*lines, result.verdict])

@@ -1,0 +1,64 @@
+"""One HTML page about one or more runs, which needs no other file and no script."""
+
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..errors import InputError
+from . import charts
+from .history import History
+from .published import CURVE_NAME
+from .scoring import RUNS, score
+
+GENERATOR = '<meta name="generator" content="rn50">'
+_TEMPLATE = Path(__file__).with_name("report.html")
+_LONGEST_VALUE = 200
+
+
+def run_names(runs: list[History]) -> list[str]:
+    """As much of each path as tells the runs apart."""
+    paths = [run.log.path.absolute() for run in runs]
+    paths = [path.parent if path.name == "result.txt" else path for path in paths]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [os.path.relpath(path, shared) for path in paths]
+
+
+def render(runs: list[History], ruleset: str) -> str:
+    keys = sorted({key for run in runs for key in run.settings})
+    settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
+    differing = {key: values for key, values in settings.items() if len(set(values)) > 1}
+    template = jinja2.Template(_TEMPLATE.read_text(), autoescape=True, trim_blocks=True)
+    return template.render(
+        runs=[_row(*each) for each in zip(range(len(runs)), run_names(runs), runs, strict=True)],
+        verdict=_verdict(runs, ruleset),
+        published=CURVE_NAME if any(run.is_imagenet for run in runs) else None,
+        charts=list(charts.draw_all(runs)),
+        differing=differing,
+        shared={key: values[0] for key, values in settings.items() if key not in differing},
+    )
+
+
+def _row(index: int, name: str, run: History) -> dict[str, Any]:
+    rates = list(filter(None, run.column("epoch", "images_per_second")))
+    return run.log.facts() | {
+        "name": name,
+        "colour": charts.colour(index),
+        "system": _shown(run.log.value("submission_platform")),
+        "division": _shown(run.log.value("submission_division")),
+        "rate": statistics.median(rates) if rates else None,
+    }
+
+
+def _verdict(runs: list[History], ruleset: str) -> str | None:
+    """Runs that are no set are here to be compared."""
+    try:
+        return score([run.log for run in runs], ruleset).verdict if len(runs) >= RUNS else None
+    except InputError:
+        return None
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else str(value)[:_LONGEST_VALUE]

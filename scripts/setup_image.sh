@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# The Dockerfile's one step: the system's packages, then scripts/setup.sh with these arguments.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+apt-get update -qq
+# Horovod and Triton compile. MXNet's wheel links Fortran's runtime.
+DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
+  ca-certificates g++ libgomp1 libquadmath0 python3-dev python3-pip python3-venv
+rm -rf /var/lib/apt/lists/*
+
+# Building Horovod imports MXNet, which links the driver, and a build has none.
+stub=/usr/local/cuda/lib64/stubs/libcuda.so stubs=$(mktemp -d)
+[ ! -e $stub ] || ln -s $stub "$stubs/libcuda.so.1"
+# A Python that uv fetches must be readable by whichever user runs the container.
+LD_LIBRARY_PATH=$stubs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} UV_PYTHON_INSTALL_DIR=/opt/python \
+  PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 scripts/setup.sh "$@"
+rm -r "$stubs"
+.venv/bin/python scripts/check_libraries.py
