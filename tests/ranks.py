@@ -1,6 +1,7 @@
 """What each rank does in tests/test_mpi.py: python -m tests.ranks JOB ENGINE FOLDER"""
 
 import json
+import os
 import sys
 from contextlib import closing
 from dataclasses import astuple
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.binding import bind
 from common.cluster import Cluster
 from common.data.pillow_decoder import PillowDecoder
 from common.evaluation import Evaluator, average_statistics
@@ -26,6 +28,15 @@ def gradients(name, folder, cluster):
     save("last")
     average_statistics(engine, SHALLOW, cluster)
     save("averaged")
+
+
+def shared_norm(name, folder, cluster):
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    bind(cluster, None)
+    engine = make_engine(name, cluster=cluster, optimizer="sgd", mom=0, wd=0, bn_group=2)
+    engine.train_step(*random_batch(cluster.rank), lr=1)
+    cpus = list(os.sched_getaffinity(0))
+    np.savez(folder / f"shared{cluster.rank}.npz", cpus=cpus, **engine.state())
 
 
 def overflow(name, folder, cluster):

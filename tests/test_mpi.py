@@ -1,12 +1,14 @@
 """Real ranks under mpirun."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from common.evaluation import count_correct
+from common.hardware import core_of
 from tests.support import (
     SHALLOW,
     encode,
@@ -85,3 +87,15 @@ def test_ties_and_nans_are_not_counted_as_correct():
     logits[2] = np.nan
     assert count_correct(logits, np.array([0, 4, 0, -1])) == (1, 2, 3)
     assert count_correct(logits, np.array([5, 7, 0, -1])) == (0, 0, 3)
+
+
+def test_a_bn_group_trains_as_one_batch_and_bound_ranks_share_no_core(tmp_path):
+    done = launch("-m", "tests.ranks", "shared_norm", "torch", tmp_path, ranks=2)
+    assert done.returncode == 0, done.stderr
+    alone = make_engine("torch", batch=16, optimizer="sgd", mom=0, wd=0)
+    alone.train_step(*map(np.concatenate, zip(random_batch(0), random_batch(1), strict=True)), lr=1)
+    ranks = [np.load(tmp_path / f"shared{rank}.npz") for rank in (0, 1)]
+    for name, expected in alone.state().items():
+        assert np.allclose(ranks[1][name], expected, rtol=1e-3, atol=1e-5), name
+    if len({core_of(cpu) for cpu in os.sched_getaffinity(0)}) > 1:
+        assert not set(ranks[0]["cpus"]) & set(ranks[1]["cpus"])

@@ -24,6 +24,7 @@ class History:
     log: Log
     rows: list[Row]
     settings: dict[str, Any]
+    has_config: bool
 
     @classmethod
     def of(cls, log: Log) -> "History":
@@ -31,9 +32,9 @@ class History:
         ours = log.path.name == RESULT
         rows = _read_metrics(metrics) if ours and metrics.exists() else _rows_of(log)
         settings = {k: e.value for k, e in log.first.items() if not k.endswith(_NOT_SETTINGS)}
-        if ours and config.exists():
+        if has_config := ours and config.exists():
             settings = _read_config(config) | settings
-        return cls(log, rows, settings)
+        return cls(log, rows, settings, has_config)
 
     @property
     def is_imagenet(self) -> bool:

@@ -9,6 +9,7 @@ import jinja2
 
 from ..errors import InputError
 from . import charts
+from .folder import RESULT
 from .history import History
 from .published import CURVE_NAME
 from .scoring import RUNS, score
@@ -20,16 +21,16 @@ _LONGEST_VALUE = 200
 
 def run_names(runs: list[History]) -> list[str]:
     """As much of each path as tells the runs apart."""
-    paths = [run.log.path.absolute() for run in runs]
-    paths = [path.parent if path.name == "result.txt" else path for path in paths]
-    shared = os.path.commonpath([path.parent for path in paths])
-    return [os.path.relpath(path, shared) for path in paths]
+    paths = [Path(os.path.abspath(run.log.path)) for run in runs]
+    parts = [(path.parent if path.name == RESULT else path).parts for path in paths]
+    shared = set(parts[0]).intersection(*parts)
+    return [os.path.join(*(p for p in path[:-1] if p not in shared), path[-1]) for path in parts]
 
 
 def render(runs: list[History], ruleset: str) -> str:
     keys = sorted({key for run in runs for key in run.settings})
     settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
-    differing = {key: values for key, values in settings.items() if len(set(values)) > 1}
+    differing = {key: values for key, values in settings.items() if _differ(values, runs)}
     template = jinja2.Template(_TEMPLATE.read_text(), autoescape=True, trim_blocks=True)
     return template.render(
         runs=[_row(*each) for each in zip(range(len(runs)), run_names(runs), runs, strict=True)],
@@ -37,13 +38,22 @@ def render(runs: list[History], ruleset: str) -> str:
         published=CURVE_NAME if any(run.is_imagenet for run in runs) else None,
         charts=list(charts.draw_all(runs)),
         differing=differing,
-        shared={key: values[0] for key, values in settings.items() if key not in differing},
+        shared={key: max(values) for key, values in settings.items() if key not in differing},
+    )
+
+
+def _differ(values: list[str], runs: list[History]) -> bool:
+    """Others' logs lack most of our settings, and ours theirs, which is no difference."""
+    kinds = [run.has_config for run in runs]
+    return len(set(values) - {""}) > 1 or len(set(zip(kinds, values, strict=True))) > len(
+        set(kinds)
     )
 
 
 def _row(index: int, name: str, run: History) -> dict[str, Any]:
     rates = list(filter(None, run.column("epoch", "images_per_second")))
     return run.log.facts() | {
+        "number": index + 1,
         "name": name,
         "colour": charts.colour(index),
         "system": _shown(run.log.value("submission_platform")),
