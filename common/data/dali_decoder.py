@@ -14,6 +14,9 @@ from .batches import EncodedBatch
 
 Inputs = dict[str, Any]
 
+# The last DALI for CUDA 11 is 1.50, where today's decoders were still experimental.
+_DECODERS = fn.experimental.decoders if dali.__version__.startswith("1.") else fn.decoders
+
 
 class DaliDecoder:
     def __init__(
@@ -61,7 +64,7 @@ class DaliDecoder:
         with pipeline:
             encoded = fn.external_source(name="encoded", dtype=types.UINT8, no_copy=True)
             boxes = fn.external_source(name="boxes", dtype=types.FLOAT)
-            images = fn.decoders.image_slice(
+            images = _DECODERS.image_slice(
                 encoded,
                 start=fn.cast(boxes[:2], dtype=types.INT32),
                 shape=fn.cast(boxes[2:4], dtype=types.INT32),
