@@ -5,6 +5,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -16,6 +17,14 @@ def python(*words, **options):
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return done.stdout
+
+
+def torchvision_models():
+    """Its compiled operators, which fit only a CUDA build of torch and which ResNet does not use,
+    are kept out."""
+    for module in ("torchvision._meta_registrations", "torchvision._autograd_registrations"):
+        sys.modules.setdefault(module, types.ModuleType(module))
+    return importlib.import_module("torchvision.models")
 
 
 def interleave(contenders, rounds):

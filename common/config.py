@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from .data.locations import Location
 from .errors import InputError
@@ -40,6 +40,8 @@ class MachineSettings(Settings):
         None, "compute threads a rank; default: its share of the cores", least=1, most=1024
     )
     compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
+    fused: bool = option(True, "on a CPU, run the torch engine on rn50's own kernels")
+    cuda_graph: bool = option(True, "on a GPU, replay the torch engine's step as one CUDA graph")
     gpus: str | None = option(None, "each host's GPUs, as in 0,1,2,3; default: all, in order")
     bind: bool = option(False, "give each rank cores of its own, on its GPU's NUMA node")
 
@@ -181,6 +183,25 @@ class UpdateSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepSettings(UpdateSettings, InputSettings, MachineSettings):
+    """Step"""
+
+    max_batch_size: int | None = option(
+        None, "accumulate as needed to keep --global-batch-size in batches this large", least=1
+    )
+
+    def fitted(self, ranks: int) -> Self:
+        """With the accumulation that this many ranks need."""
+        if ranks % self.bn_group:
+            raise InputError(f"{ranks} rank(s) do not divide into a --bn-group of {self.bn_group}")
+        if self.batch_size or self.accumulate > 1 or not self.max_batch_size:
+            return self
+        share = self.rank_batch_size(ranks)
+        size = next(n for n in range(min(share, self.max_batch_size), 0, -1) if share % n == 0)
+        return replace(self, accumulate=share // size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(Settings):
     """Schedule"""
 
@@ -228,9 +249,7 @@ class ResilienceSettings(Settings):
 class TrainSettings(
     ResilienceSettings,
     ScheduleSettings,
-    UpdateSettings,
-    InputSettings,
-    MachineSettings,
+    StepSettings,
     ValidationDataSettings,
     TrainingDataSettings,
 ):
@@ -244,9 +263,6 @@ class TrainSettings(
     )
     num_examples: int | None = option(None, "refuse any other number of training images", least=1)
     num_val_examples: int | None = option(None, "the same for validation images", least=1)
-    max_batch_size: int | None = option(
-        None, "accumulate as needed to keep --global-batch-size in batches this large", least=1
-    )
     tensorboard: bool = option(True, "write TensorBoard events into the output folder")
     output_dir: Path | None = option(None, "default: a new folder under runs/")
     disp_batches: int = option(20, "steps between progress reports", least=1)
@@ -260,16 +276,6 @@ class TrainSettings(
         super().__post_init__()
         if self.resume and self.output_dir is None:
             raise InputError("--resume needs the run's --output-dir")
-
-    def fitted(self, ranks: int) -> "TrainSettings":
-        """With the accumulation that this many ranks need."""
-        if ranks % self.bn_group:
-            raise InputError(f"{ranks} rank(s) do not divide into a --bn-group of {self.bn_group}")
-        if self.batch_size or self.accumulate > 1 or not self.max_batch_size:
-            return self
-        share = self.rank_batch_size(ranks)
-        size = next(n for n in range(min(share, self.max_batch_size), 0, -1) if share % n == 0)
-        return replace(self, accumulate=share // size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,11 +293,26 @@ class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchInputSettings(InputSettings, TrainingDataSettings):
+class BenchSettings(Settings):
     """Measurement"""
 
+    seconds: float = option(10.0, "how long to time it", above=0, most=86_400)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchStepSettings(BenchSettings, StepSettings):
+    """Step and allreduce"""
+
+    num_classes: int = option(1000, "outputs of the model", least=2, most=MAX_CLASSES)
+    evaluate: bool = option(False, "time evaluation in place of training")
+    profile: Path | None = option(None, "also write a trace of two steps into this new file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchInputSettings(BenchSettings, InputSettings, TrainingDataSettings):
+    """Input"""
+
     device: Literal["cpu", "gpu"] | None = option(None, "where to decode; default: gpu if any")
-    seconds: float = option(10.0, "how long to time the pipeline", above=0, most=86_400)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,10 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rn50")
+
+
 def refuse_above(path: Path, limit_bytes: int) -> None:
     if path.stat().st_size > limit_bytes:
         raise InputError(f"{path} is larger than the limit of {limit_bytes:,} bytes")

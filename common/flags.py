@@ -38,8 +38,9 @@ class Parser(argparse.ArgumentParser):
         if presets:
             names = ", ".join(preset_names())
             self.add_argument("--config", metavar="NAME_OR_FILE", help=f"a TOML file, or: {names}")
+        unplaced = fields_of(kind)
         for base in reversed(kind.__mro__):
-            own = [f for f in fields_of(kind).values() if f.name in vars(base)]
+            own = [unplaced.pop(name) for name in list(unplaced) if name in vars(base)]
             group = self.add_argument_group(base.__doc__) if own else self
             for field in own:
                 default = "" if field.default is None else f" (default: {field.default})"

@@ -92,6 +92,10 @@ def keep_freed_memory() -> None:
     libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
 
 
+def peak_memory_mb() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
 def allow_many_open_files() -> None:
     """Each reading thread holds dozens, and the usual soft limit is 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -35,6 +35,9 @@ class ConvNorm:
     def padding(self) -> int:
         return self.kernel // 2
 
+    def output_side(self, side: int) -> int:
+        return (side - 1) // self.stride + 1
+
 
 @dataclass(frozen=True)
 class Block:
@@ -71,6 +74,16 @@ class Network:
         return [self.stem, *filter(None, parts)]
 
     @property
+    def late_blocks(self) -> list[Block]:
+        """The later half of the stages: 94% of the weights, and half of the backward pass."""
+        return self.blocks[sum(count for _, count, _ in self.stages[: len(self.stages) // 2]) :]
+
+    @cached_property
+    def late_parameters(self) -> list[str]:
+        names = list(self.parameters)
+        return names[names.index(f"{self.late_blocks[0].first.conv}.weight") :]
+
+    @property
     def features(self) -> int:
         return self.blocks[-1].last.outputs
 
@@ -94,6 +107,20 @@ class Network:
     @property
     def tensors(self) -> Shapes:
         return self.parameters | self.statistics
+
+    def flops(self, side: int, training: bool = True) -> int:
+        """Of one image's convolutions and dense layer, as if computed directly."""
+
+        def forward(unit: ConvNorm, side: int) -> int:
+            return 2 * (unit.output_side(side) * unit.kernel) ** 2 * unit.inputs * unit.outputs
+
+        stem, rest = forward(self.stem, side), 2 * self.features * self.classes
+        side = (self.stem.output_side(side) + 1) // 2
+        for block in self.blocks:
+            rest += sum(forward(u, side) for u in (block.first, block.middle, block.shortcut) if u)
+            side = block.middle.output_side(side)
+            rest += forward(block.last, side)
+        return 2 * stem + 3 * rest if training else stem + rest  # pixels need no gradient
 
     def initial_state(self, seed: int) -> State:
         """The MLPerf initialisation: He normal by fan-in, and no zeroed gammas."""

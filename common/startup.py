@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .cluster import Cluster
-from .config import EvalSettings, TrainSettings, UpdateSettings
+from .config import EvalSettings, StepSettings, UpdateSettings
 from .data.batches import made_up_batch
 from .data.loader import Decoder, choose_decoder, make_decoder
 from .data.locations import Location
@@ -13,15 +13,15 @@ from .engines.protocol import Engine, Job, Placement
 from .errors import InputError
 from .resnet import Network, State
 
-# Data-parallel buckets settle in the second step, and the third runs as all later ones will.
-_WARM_UP_STEPS = 3
+# On a GPU, two steps compile and autotune, and the third runs as all later ones will.
+WARM_UP_STEPS = 3
 
 
 @dataclass(frozen=True)
 class Rig:
     """One rank's checked choices, from which its engine and decoders are made."""
 
-    settings: TrainSettings | EvalSettings
+    settings: StepSettings | EvalSettings
     cluster: Cluster
     placement: Placement
     batch_size: int
@@ -30,10 +30,10 @@ class Rig:
 
     @classmethod
     def check(
-        cls, settings: TrainSettings | EvalSettings, cluster: Cluster, data: Iterable[Location]
+        cls, settings: StepSettings | EvalSettings, cluster: Cluster, data: Iterable[Location]
     ) -> "Rig":
         """Collective."""
-        accumulate = settings.accumulate if isinstance(settings, TrainSettings) else 1
+        accumulate = settings.accumulate if isinstance(settings, StepSettings) else 1
         machine = Machine.probe(settings, cluster)
         with cluster.agreement():
             for location in data:
@@ -75,7 +75,7 @@ class Rig:
     def warm_up(self, engine: Engine, train_decoder: Decoder, val_decoder: Decoder) -> None:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
         state, batch = engine.state(), made_up_batch(self.batch_size)
-        for _ in range(_WARM_UP_STEPS):
+        for _ in range(1 if self.placement.gpu is None else WARM_UP_STEPS):
             if self.accumulate > 1:
                 engine.train_step(train_decoder.decode(batch), batch.labels, lr=None)
             engine.train_step(train_decoder.decode(batch), batch.labels, lr=1e-6)
@@ -83,10 +83,9 @@ class Rig:
         engine.take_totals()
         engine.load_state(state)
 
-    def describe(self, engine: Engine, decoder: Decoder) -> str:
+    def describe(self, engine: Engine, decoder: Decoder | None = None) -> str:
         placement = self.placement
         return (
             f"Engine {placement.engine}: {engine.description}; {self.cluster.size} rank(s) of "
-            f"{placement.threads} thread(s) on {placement.device_name}; "
-            f"input by {decoder.description}"
-        )
+            f"{placement.threads} thread(s) on {placement.device_name}"
+        ) + (f"; input by {decoder.description}" if decoder else "")

@@ -5,13 +5,13 @@ import json
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.harness import torchvision_models
 from common.checkpoint import list_checkpoints, load_checkpoint
 from common.cluster import Cluster
 from common.config import UpdateSettings
@@ -39,9 +39,13 @@ def rn50(*words, **options):
     return launch("-m", "common", *words, **options)
 
 
-def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, **update):
+def make_engine(
+    name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, fused=False, **update
+):
     cluster = cluster or Cluster()
-    placement = Placement(name, None, "test", dtype, threads=2 if cluster.size == 1 else 1)
+    placement = Placement(
+        name, None, "test", dtype, threads=2 if cluster.size == 1 else 1, fused=fused
+    )
     job = Job(network, size, batch, placement, cluster, UpdateSettings(**update))
     engine = import_engine(placement)(job)
     engine.load_state(network.initial_state(0))
@@ -49,13 +53,7 @@ def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluste
 
 
 def torchvision_resnet50(tensors):
-    """torchvision's own model. Its compiled operators, which fit only a CUDA build of torch and
-    which ResNet does not use, are kept out."""
-    for module in ("torchvision._meta_registrations", "torchvision._autograd_registrations"):
-        sys.modules.setdefault(module, types.ModuleType(module))
-    from torchvision.models import resnet50
-
-    model = resnet50(num_classes=len(tensors["fc.bias"]))
+    model = torchvision_models().resnet50(num_classes=len(tensors["fc.bias"]))
     model.load_state_dict(tensors)
     return model.eval()
 

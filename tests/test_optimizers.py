@@ -65,10 +65,8 @@ class Harness:
             from common.engines.torch.optimizer import Optimizer
 
             self.weights = {name: torch.tensor(w) for name, w in weights.items()}
-            self.gradients = {name: torch.zeros_like(w) for name, w in self.weights.items()}
             self.optimizer = Optimizer(settings, self.weights)
-            for name, weight in self.weights.items():
-                weight.grad = self.gradients[name]
+            self.gradients = self.optimizer.gradients.views
 
     def read(self, tensors):
         get = "asnumpy" if self.engine == "mxnet" else "numpy"
@@ -82,6 +80,7 @@ class Harness:
         for name, gradient in gradients.items():
             target, scaled = self.gradients[name], np.float32(gradient) * self.scale
             target[:] = scaled if self.engine == "mxnet" else target.new_tensor(scaled)
+        lr = lr if self.engine == "mxnet" else target.new_tensor([lr])
         return self.read({"applied": self.optimizer.step(lr)})["applied"].item()
 
     def state(self):

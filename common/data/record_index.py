@@ -14,7 +14,7 @@ import numpy as np
 
 from ..config import MAX_CLASSES
 from ..errors import InputError, RunError
-from ..files import reading, write_whole
+from ..files import cache_folder, reading, write_whole
 from . import recordio
 from .dataset import MAX_IMAGE_BYTES, BadImage, refuse_too_many
 
@@ -161,8 +161,7 @@ def _stored(descriptor: int, bounds: np.ndarray, index: int) -> bytes:
 
 def _cache_file(path: Path, status: os.stat_result) -> Path:
     identity = f"{path.resolve()!r} {status.st_size} {status.st_mtime_ns}"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return home / "rn50" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.idx"
+    return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.idx"
 
 
 def _remember(cache: Path, offsets: np.ndarray) -> None:

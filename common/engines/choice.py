@@ -33,7 +33,9 @@ class Machine:
     def probe(cls, settings: MachineSettings, cluster: Cluster) -> "Machine":
         """Collective."""
         packages = {
-            name for name in ("mxnet", "horovod", "torch") if importlib.util.find_spec(name)
+            name
+            for name in ("mxnet", "horovod", "torch", "numba")
+            if importlib.util.find_spec(name)
         }
         gpus = [] if settings.device == "cpu" else hardware.visible_gpus()
         installed = importlib.metadata.distributions() if gpus else ()
@@ -59,13 +61,18 @@ def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Plac
         raise InputError(f"no engine can run: {'; '.join(filter(None, obstacles.values()))}")
     if obstacle := obstacles[engine]:
         raise InputError(obstacle + ("; or use --engine torch" if engine == "mxnet" else ""))
+    dtype, is_torch = settings.dtype or _fastest_dtype(engine, gpu, machine), engine == "torch"
+    compiled = is_torch and bool(gpu if settings.compile is None else settings.compile)
+    fusable = not (gpu or compiled or _shares_norms(settings)) and dtype != "float16"
     return Placement(
         engine=engine,
         gpu=index,
         device_name=gpu.name if gpu else hardware.cpu_name(),
-        dtype=settings.dtype or _fastest_dtype(engine, gpu, machine),
+        dtype=dtype,
         threads=settings.threads or machine.cores,
-        compile=engine == "torch" and bool(gpu if settings.compile is None else settings.compile),
+        compile=compiled,
+        fused=is_torch and settings.fused and fusable and "numba" in machine.packages,
+        cuda_graph=is_torch and settings.cuda_graph and bool(gpu),
     )
 
 
@@ -99,11 +106,15 @@ def _mxnet_obstacle(
         return "MXNet needs Horovod for more than one rank: scripts/setup.sh builds it"
     if settings.dtype == "bfloat16":
         return "MXNet cannot train in bfloat16: give another --dtype"
-    if isinstance(settings, UpdateSettings) and settings.bn_group > 1:
+    if _shares_norms(settings):
         return "stock MXNet cannot share BN statistics between ranks: leave out --bn-group"
     if settings.compile:
         return "MXNet has no compiler: leave out --compile"
     return None
+
+
+def _shares_norms(settings: MachineSettings) -> bool:
+    return isinstance(settings, UpdateSettings) and settings.bn_group > 1
 
 
 def _not_installed(name: str, extra: str) -> str:

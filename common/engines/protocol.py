@@ -1,7 +1,9 @@
 """What the driver asks of an engine."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +26,8 @@ class Placement:
     dtype: str
     threads: int
     compile: bool = False
+    fused: bool = False
+    cuda_graph: bool = False
 
     @property
     def device(self) -> str:
@@ -51,7 +55,7 @@ class Totals:
     loss: float
     samples: int
     skipped_steps: int
-    # Of the first batch, which finds the device idle. No rank waits for another in it.
+    # Of one of those batches. No rank waits for another in it.
     forward_seconds: float = field(compare=False)
 
 
@@ -73,3 +77,9 @@ class Engine(Protocol):
 
     def load_state(self, state: State) -> None:
         """Overwrite the named tensors and leave the rest."""
+
+    def reduce_gradients(self) -> int:
+        """Queue a step's allreduce alone, and return the bytes that each rank gives to it."""
+
+    def tracing(self, path: Path) -> AbstractContextManager[None]:
+        """Profiles the block into a trace for Perfetto or chrome://tracing."""

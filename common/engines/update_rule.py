@@ -6,7 +6,7 @@ from typing import Any
 from ..config import UpdateSettings
 from ..resnet import is_matrix
 
-Scalar = Any  # a one-element tensor of either engine
+Scalar = Any  # a one-element tensor of either engine, or a number
 
 INITIAL_LOSS_SCALE = 2.0**10
 MIN_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**-10, 2.0**24
@@ -35,7 +35,7 @@ def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) ->
     return settings.wd if decays else 0.0
 
 
-def momentum(settings: UpdateSettings, lr: float, previous_lr: Scalar) -> Scalar:
+def momentum(settings: UpdateSettings, lr: Scalar, previous_lr: Scalar) -> Scalar:
     """What the last step is multiplied by."""
     if settings.optimizer == "lars" and settings.lars_form == "nvidia":
         return settings.mom * lr / previous_lr
@@ -50,7 +50,7 @@ def gradient_factor(settings: UpdateSettings, scaled_norm: Scalar, loss_scale: S
     return limit / (scaled_norm / loss_scale).clip(limit, _FLOAT_MAX) / loss_scale
 
 
-def count_step(counters: dict[str, Scalar], applied: Scalar, lr: float, scaled: bool) -> None:
+def count_step(counters: dict[str, Scalar], applied: Scalar, lr: Scalar, scaled: bool) -> None:
     """Record a step in place. `applied` is 1, or 0 if it overflowed."""
     counters["applied_steps"][:] = counters["applied_steps"] + applied
     counters["previous_lr"][:] = applied * lr + (1 - applied) * counters["previous_lr"]

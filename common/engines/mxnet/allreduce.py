@@ -24,6 +24,7 @@ class GradientAverager:
                 raise InputError("Horovod was built without CUDA; run scripts/setup.sh mxnet-cu112")
         self._horovod = horovod.mxnet
         self._horovod.init(cluster.comm)
+        self.bytes = sum(each.size * each.dtype().itemsize for each in gradients)
         self._groups: list[list[NDArray]] = []
         filling: dict[type, list[NDArray]] = {}
         for gradient in reversed(gradients):

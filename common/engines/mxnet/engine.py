@@ -3,8 +3,10 @@
 import ctypes
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -138,6 +140,20 @@ class MxnetEngine:
             if self._weights.get(name, self._state[name]) is not self._state[name]:
                 self._weights[name][:] = value
         self._state_changed()
+
+    def reduce_gradients(self) -> int:
+        assert self._averager
+        self._averager.queue()
+        return self._averager.bytes
+
+    @contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        mx.profiler.set_config(
+            filename=str(path), profile_all=True, profile_api=False, profile_memory=False
+        )
+        mx.profiler.set_state("run")
+        yield
+        mx.profiler.dump()
 
     def _state_changed(self) -> None:
         """MKL-DNN's predictor keeps folded copies of the weights, and misses changes to them."""

@@ -1,34 +1,54 @@
-"""Averages gradients through `torch.distributed`, among ranks that mpirun launched."""
+"""Sums gradients through `torch.distributed`, among ranks that mpirun launched."""
 
 import atexit
 import os
 import socket
-import warnings
 from datetime import timedelta
 
 import torch
-from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, distributed
 
 from ...cluster import Cluster
+from ..protocol import Job
+from .optimizer import Gradients
 
 _NEVER = timedelta(days=7)  # the watchdog decides when a job is stuck, and says why
 
 
-def data_parallel(
-    model: nn.Module, cluster: Cluster, device: torch.device
-) -> DistributedDataParallel:
-    """Wraps `model` so that its backward pass reduces each bucket as soon as it is full."""
-    if not distributed.is_initialized():
-        _join_process_group(cluster, device)
-    # torch 2.13 deprecates broadcast_buffers for an argument that 2.11 lacks.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return DistributedDataParallel(
-            model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
-        )
+class Reducer:
+    """Sums the gradients over the ranks, in three runs of their one buffer. The late weights are
+    most of it, and travel while the early blocks still run backward."""
+
+    def __init__(self, gradients: Gradients, job: Job, device: torch.device) -> None:
+        self.ranks = job.cluster.size
+        early, late, vectors = gradients.split(job.network.late_parameters)
+        # On a CPU, converting would cost more than it saves.
+        wire = getattr(torch, job.placement.dtype) if device.type != "cpu" else torch.float32
+        runs = [(late, wire), (early, wire), (vectors, torch.float32)] if self.ranks > 1 else []
+        self._runs = [(rows, rows.to(dtype)) for rows, dtype in runs]
+        self._pending: list[tuple[distributed.Work, Tensor, Tensor]] = []
+        self.bytes = sum(sent.nbytes for _, sent in self._runs)
+
+    def start(self) -> None:
+        self._send(self._runs[:1])
+
+    def finish(self) -> None:
+        self._send(self._runs[1:])
+        for work, rows, sent in self._pending:
+            work.wait()
+            rows.copy_(sent)
+        self._pending.clear()
+
+    def _send(self, runs: list[tuple[Tensor, Tensor]]) -> None:
+        for rows, sent in runs:
+            self._pending.append(
+                (distributed.all_reduce(sent.copy_(rows), async_op=True), rows, sent)
+            )
 
 
-def _join_process_group(cluster: Cluster, device: torch.device) -> None:
+def join_process_group(cluster: Cluster, device: torch.device) -> None:
+    if distributed.is_initialized():
+        return
     host, interface = cluster.hosts[0], ""
     if len(cluster.local_ranks) == cluster.size:
         # A job on one host opens no port to the network.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, ConvNorm, Network
+from ...resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, Block, ConvNorm, Network
 from .shared_norm import shared_batch_norm
 
 
@@ -15,7 +15,7 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class ResNet(nn.Module):
-    """Takes uint8 NHWC pixels and gives fp32 logits. Its weights start uninitialised."""
+    """head(late(early(uint8 NHWC pixels))) gives fp32 logits. Its weights start uninitialised."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -35,18 +35,27 @@ class ResNet(nn.Module):
         self.to(memory_format=torch.channels_last).to_empty(device=device)  # type: ignore[call-overload]
         for name, values in (("pixel_mean", PIXEL_MEAN), ("pixel_std", PIXEL_STD)):
             self.register_buffer(name, torch.tensor(values, device=device), persistent=False)
-        self._stem, self._blocks = network.stem, network.blocks
+        self._stem, self._late_blocks = network.stem, network.late_blocks
+        self._early_blocks = network.blocks[: -len(self._late_blocks)]
 
-    def forward(self, images: Tensor) -> Tensor:
+    def early(self, images: Tensor) -> Tensor:
         x = ((images - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2)
         x = functional.max_pool2d(self._conv_norm(x, self._stem).relu_(), 3, stride=2, padding=1)
-        for block in self._blocks:
+        return self._through(x, self._early_blocks)
+
+    def late(self, x: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool2d(self._through(x, self._late_blocks), 1).flatten(1)
+
+    def head(self, features: Tensor) -> Tensor:
+        return functional.linear(features, self.fc.weight).float() + self.fc.bias
+
+    def _through(self, x: Tensor, blocks: list[Block]) -> Tensor:
+        for block in blocks:
             y = self._conv_norm(x, block.first).relu_()
             y = self._conv_norm(y, block.middle).relu_()
             y = self._conv_norm(y, block.last)
             x = y.add_(self._conv_norm(x, block.shortcut) if block.shortcut else x).relu_()
-        features = functional.adaptive_avg_pool2d(x, 1).flatten(1)
-        return functional.linear(features, self.fc.weight).float() + self.fc.bias
+        return x
 
     def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
         x, norm = self._layers[unit.conv](x), self._layers[unit.norm]

@@ -1,6 +1,7 @@
 """LARS, SGD and AdamW with fp32 masters, in a dozen kernels for all tensors and no host sync."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -29,23 +30,51 @@ class Table:
         return torch.stack(torch._foreach_norm(list(self.views.values())))
 
 
+class Gradients(Table):
+    def __init__(self, weights: Tensors, accumulates: bool) -> None:
+        super().__init__(weights)
+        self.accumulates = accumulates
+
+    def deposit(self, gradients: Tensors) -> None:
+        """One kernel for each type."""
+        move = torch._foreach_add_ if self.accumulates else torch._foreach_copy_
+        for dtype in {gradient.dtype for gradient in gradients.values()}:
+            names = [name for name, gradient in gradients.items() if gradient.dtype == dtype]
+            move([self.views[name] for name in names], [gradients[name] for name in names])
+
+    def differentiate(
+        self, output: Tensor, gradient: Tensor, weights: Tensors, *inputs: Tensor
+    ) -> Tensor:
+        """Deposits the gradients of `weights`. Returns the input's, if one is given."""
+        found = torch.autograd.grad(output, [*weights.values(), *inputs], gradient)
+        self.deposit(dict(zip(weights, found, strict=False)))
+        return found[-1]
+
+    def split(self, late: Collection[str]) -> tuple[Tensor, ...]:
+        """The rows of the early matrices, of the late ones, and of all else."""
+        sizes = [0, 0, 0]
+        for (name, view), count in zip(self.views.items(), self.row_counts, strict=True):
+            sizes[name in late if is_matrix(view.shape) else 2] += count
+        return self.rows.split(sizes)
+
+
 class Optimizer:
-    """Updates `weights` in place from their `.grad`. fp16 weights turn on loss scaling."""
+    """Updates `weights` in place from `gradients`. fp16 weights turn on loss scaling."""
 
     def __init__(self, settings: UpdateSettings, weights: Tensors) -> None:
         self._settings = settings
         # Matrices first, so that the tensors that decay are one run of rows.
         self._weights = dict(sorted(weights.items(), key=lambda item: not is_matrix(item[1].shape)))
         self._halves = [name for name, w in weights.items() if w.dtype != torch.float32]
-        self._singles = [name for name, w in weights.items() if w.dtype == torch.float32]
         self.scaled = any(weight.dtype == torch.float16 for weight in weights.values())
-        self._masters, self._gradients = Table(self._weights), Table(self._weights)
+        self._masters = Table(self._weights)
+        self.gradients = Gradients(self._weights, accumulates=settings.accumulate > 1)
         self._slots = {slot: Table(self._weights) for slot in update_rule.slot_names(settings)}
         self.masters = self._masters.views
         self.slots = {slot: table.views for slot, table in self._slots.items()}
         for name, weight in weights.items():
             self.masters[name].copy_(weight.detach())
-            if name in self._singles:
+            if name not in self._halves:
                 weight.data = self.masters[name]
         device = self._masters.rows.device
         counters = update_rule.initial_counters(self.scaled)
@@ -54,33 +83,35 @@ class Optimizer:
         decays = [update_rule.weight_decay(settings, n, w.shape) for n, w in self._weights.items()]
         self._decays = torch.tensor(decays, device=device)
         self._trusted = torch.tensor([is_matrix(shape) for shape in shapes], device=device)
-        row_counts = torch.tensor(self._masters.row_counts, device=device)
-        self._tensor_of_row = torch.repeat_interleave(row_counts).unsqueeze(1)
-        self._matrix_rows = int(row_counts[self._trusted].sum())
+        row_counts = torch.tensor(self._masters.row_counts)
+        self._tensor_of_row = torch.repeat_interleave(row_counts).unsqueeze(1).to(device)
+        self._matrix_rows = len(self.gradients.split(())[0])
         self._one = torch.ones(1, device=device)
 
     @torch.no_grad()
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: Tensor) -> Tensor:
         """Queue an update. Returns a device-side flag: 1 if applied, 0 if it overflowed."""
-        gradients = {name: w.grad for name, w in self._weights.items() if w.grad is not None}
-        _copy(self._gradients.views, gradients, self._halves)
-        _copy(self._gradients.views, gradients, self._singles)
-        norms, applied = self._gradients.norms(), self._one
+        norms, applied = self.gradients.norms(), self._one
         if self.scaled:
             finite = norms.norm().isfinite()
             applied, norms = applied * finite, norms.where(finite, 1)
-            self._gradients.rows.nan_to_num_(0, 0, 0)  # a rate of zero would not cancel a NaN
+            self.gradients.rows.nan_to_num_(0, 0, 0)  # a rate of zero would not cancel a NaN
         scale = self.counters["loss_scale"]
         factor = update_rule.gradient_factor(self._settings, norms.norm(), scale)
         if self._settings.optimizer == "adamw":
             self._adamw(lr, factor, applied)
         else:
             self._momentum_step(lr, norms * factor, factor, applied)
-        _copy(self._weights, self.masters, self._halves)
+        if halves := self._halves:
+            torch._foreach_copy_(
+                [self._weights[n] for n in halves], [self.masters[n] for n in halves]
+            )
+        if self.gradients.accumulates:
+            self.gradients.rows.zero_()
         update_rule.count_step(self.counters, applied, lr, self.scaled)
         return applied
 
-    def _momentum_step(self, lr: float, norms: Tensor, factor: Tensor, applied: Tensor) -> None:
+    def _momentum_step(self, lr: Tensor, norms: Tensor, factor: Tensor, applied: Tensor) -> None:
         settings, masters, history = (
             self._settings,
             self._masters.rows,
@@ -93,14 +124,14 @@ class Optimizer:
             rates = rates * trust.where(self._trusted & (weight_norms > 0) & (norms > 0), 1)
         momentum = update_rule.momentum(settings, lr, self.counters["previous_lr"])
         history.mul_(applied * momentum + (1 - applied))
-        history.addcmul_(self._gradients.rows, (rates * factor)[self._tensor_of_row])
+        history.addcmul_(self.gradients.rows, (rates * factor)[self._tensor_of_row])
         history.addcmul_(masters, (rates * self._decays)[self._tensor_of_row])
         masters.addcmul_(history, applied)
 
-    def _adamw(self, lr: float, factor: Tensor, applied: Tensor) -> None:
+    def _adamw(self, lr: Tensor, factor: Tensor, applied: Tensor) -> None:
         settings = self._settings
-        self._gradients.rows.mul_(factor)
-        tables = (self._masters, self._gradients, self._slots["mean"], self._slots["variance"])
+        self.gradients.rows.mul_(factor)
+        tables = (self._masters, self.gradients, self._slots["mean"], self._slots["variance"])
         edge = self._matrix_rows
         for rows, decay in ((slice(edge), settings.wd), (slice(edge, None), 0.0)):
             masters, gradients, means, variances = (table.rows[rows] for table in tables)
@@ -111,7 +142,7 @@ class Optimizer:
                 [variances],
                 [],
                 [self.counters["applied_steps"][0] + 1],
-                lr=lr,
+                lr=lr[0],
                 beta1=settings.mom,
                 beta2=settings.adam_beta2,
                 weight_decay=decay,
@@ -120,9 +151,3 @@ class Optimizer:
                 maximize=False,
                 found_inf=1 - applied[0],
             )
-
-
-def _copy(targets: Tensors, sources: Tensors, names: list[str]) -> None:
-    """One kernel, provided that each side holds a single type."""
-    if names:
-        torch._foreach_copy_([targets[name] for name in names], [sources[name] for name in names])

@@ -1,0 +1,183 @@
+"""Batch norm with its ReLU and residual add, in two passes over the activations each way."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from ....resnet import BN_DECAY, BN_EPSILON
+from .products import share
+from .simd import (
+    LANES,
+    Vector,
+    add_to_doubles,
+    at,
+    flat,
+    fma,
+    helper,
+    kernel,
+    load,
+    splat,
+    store,
+    where_at_most,
+)
+
+_ROWS = 8  # summed in fp32 before they join the fp64 totals
+
+
+@dataclass(frozen=True)
+class Normed:
+    """A convolution's output `z`, and the line that batch norm maps each channel by."""
+
+    z: Tensor
+    mean: np.ndarray
+    inverse_deviation: np.ndarray
+    line: np.ndarray  # (z - line[0]) * line[1] + line[2]
+
+    @classmethod
+    def of(cls, z: Tensor, parts: list[np.ndarray], training: bool) -> "Normed":
+        """`parts` are the norm's tensors, as in NORM_PARTS. Training moves the last two."""
+        gamma, beta, running_mean, running_variance = parts
+        mean, variance = running_mean, running_variance
+        if training:
+            count, totals = z.numel() // len(gamma), _totals(z)
+            _moments(flat(z), totals)
+            offset, square = totals.sum(0) / count
+            mean, variance = z[0, 0, 0].float().numpy() + offset, np.maximum(square - offset**2, 0)
+            running_mean += (1 - BN_DECAY) * (mean - running_mean)
+            unbiased = variance * count / max(count - 1, 1)
+            running_variance += (1 - BN_DECAY) * (unbiased - running_variance)
+        inverse = (variance + BN_EPSILON) ** -0.5
+        return cls(z, mean, inverse, np.array([mean, gamma * inverse, beta], np.float32))
+
+    def activate(self, out: Tensor, shortcut: "Normed | Tensor | None" = None) -> Tensor:
+        """out = relu(norm(z) + shortcut), which may be in place."""
+        other, other_line = (
+            (shortcut.z, shortcut.line)
+            if isinstance(shortcut, Normed)
+            else (shortcut, self.line[:0])
+        )
+        others = flat(self.z)[:0] if other is None else flat(other)
+        _activate(flat(self.z), self.line, others, other_line, flat(out), torch.get_num_threads())
+        return out
+
+    def backward(self, gradient: Tensor, gate: Tensor | None, own_relu: bool) -> np.ndarray:
+        """Replaces z with its gradient, and returns those of gamma and beta. A `gate` is the output
+        of a ReLU further on, by which `gradient` is first masked in place."""
+        z, totals = flat(self.z), _totals(self.z)
+        _gradient_sums(
+            z, self.line, own_relu, flat(gradient), z[:0] if gate is None else flat(gate), totals
+        )
+        (total, product), count = totals.sum(0), len(z) // len(self.mean)
+        slopes = np.array([total, product * self.inverse_deviation**2]) * (self.line[1] / -count)
+        _input_gradient(
+            z, self.line, own_relu, flat(gradient), slopes.astype(np.float32), len(totals)
+        )
+        return np.array([product * self.inverse_deviation, total], np.float32)
+
+
+def _totals(z: Tensor) -> np.ndarray:
+    return np.zeros((torch.get_num_threads(), 2, z.shape[-1]))
+
+
+@helper
+def on_line(z: Vector, line: np.ndarray, channel: int) -> Vector:
+    channels, p = line.shape[1], at(line, channel)
+    return fma(z - load(p, 0), load(p, channels), load(p, 2 * channels))
+
+
+@helper
+def if_positive(gate: Vector, value: Vector) -> Vector:
+    return where_at_most(gate, splat(0), splat(0), value)
+
+
+@kernel
+def _moments(z: np.ndarray, totals: np.ndarray) -> None:
+    """About the first row, so that a large mean does not swamp the variance."""
+    parts, _, channels = totals.shape
+    for part in prange(parts):
+        first, end = share(len(z) // channels, np.int64(part), parts)
+        mine, values = at(totals, part * 2 * channels), at(z, 0)
+        for top in range(first, end, _ROWS):
+            for channel in range(0, channels, LANES):
+                origin, total, square = load(values, channel), splat(0), splat(0)
+                for row in range(top, min(top + _ROWS, end)):
+                    offset = load(values, row * channels + channel) - origin
+                    total, square = total + offset, fma(offset, offset, square)
+                add_to_doubles(mine, channel, total)
+                add_to_doubles(mine, channels + channel, square)
+
+
+@kernel
+def _activate(
+    z: np.ndarray,
+    line: np.ndarray,
+    other: np.ndarray,
+    other_line: np.ndarray,
+    out: np.ndarray,
+    parts: int,
+) -> None:
+    channels = line.shape[1]
+    for part in prange(parts):
+        first, end = share(len(z) // channels, np.int64(part), parts)
+        for row in range(first, end):
+            for channel in range(0, channels, LANES):
+                i = row * channels + channel
+                y = on_line(load(at(z, 0), i), line, channel)
+                if len(other):
+                    added = load(at(other, 0), i)
+                    y = y + (on_line(added, other_line, channel) if len(other_line) else added)
+                store(at(out, 0), i, if_positive(y, y))
+
+
+@kernel
+def _gradient_sums(
+    z: np.ndarray,
+    line: np.ndarray,
+    own_relu: bool,
+    gradient: np.ndarray,
+    gate: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    parts, _, channels = totals.shape
+    for part in prange(parts):
+        first, end = share(len(z) // channels, np.int64(part), parts)
+        mine = at(totals, part * 2 * channels)
+        for top in range(first, end, _ROWS):
+            for channel in range(0, channels, LANES):
+                mean, total, product = load(at(line, 0), channel), splat(0), splat(0)
+                for row in range(top, min(top + _ROWS, end)):
+                    i = row * channels + channel
+                    value, g = load(at(z, 0), i), load(at(gradient, 0), i)
+                    if own_relu:
+                        g = if_positive(on_line(value, line, channel), g)
+                    elif len(gate):
+                        g = if_positive(load(at(gate, 0), i), g)
+                        store(at(gradient, 0), i, g)
+                    total, product = total + g, fma(g, value - mean, product)
+                add_to_doubles(mine, channel, total)
+                add_to_doubles(mine, channels + channel, product)
+
+
+@kernel
+def _input_gradient(
+    z: np.ndarray,
+    line: np.ndarray,
+    own_relu: bool,
+    gradient: np.ndarray,
+    slopes: np.ndarray,
+    parts: int,
+) -> None:
+    channels = line.shape[1]
+    for part in prange(parts):
+        first, end = share(len(z) // channels, np.int64(part), parts)
+        for row in range(first, end):
+            for channel in range(0, channels, LANES):
+                i, p, q = row * channels + channel, at(line, channel), at(slopes, channel)
+                value, g = load(at(z, 0), i), load(at(gradient, 0), i)
+                if own_relu:
+                    g = if_positive(on_line(value, line, channel), g)
+                through_statistics = fma(value - load(p, 0), load(q, channels), load(q, 0))
+                store(at(z, 0), i, fma(g, load(p, channels), through_statistics))
