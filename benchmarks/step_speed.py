@@ -60,9 +60,8 @@ def compare(options):
     peers = {"mxnet": figures.get("mxnet-module")}
     stock = [rates for name, rates in figures.items() if name.startswith("torch-")]
     peers["best torch"] = max(stock, key=statistics.median, default=None)
-    print(
-        f"{'evaluation' if options.evaluate else 'training'} at {options.size} px, batch {options.batch}"
-    )
+    work = "evaluation" if options.evaluate else "training"
+    print(f"{work} at {options.size} px, batch {options.batch}")
     for contender in contenders:
         rates = figures[contender.name]
         cells = [f"{ratio(rates, peer):.2f}x {name}" for name, peer in peers.items() if peer]

@@ -11,6 +11,7 @@ from .nvidia import OPTIMIZERS
 from .options import flag, option
 
 POLYNOMIAL = "pow2"
+DECAY_POWERS = {POLYNOMIAL: 2, "linear": 1}
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
 MAX_CLASSES = 1 << 20
@@ -40,7 +41,7 @@ class MachineSettings(Settings):
         None, "compute threads a rank; default: its share of the cores", least=1, most=1024
     )
     compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
-    fused: bool = option(True, "on a CPU, run the torch engine on rn50's own kernels")
+    fused: bool = option(True, "on a CPU, use rn50's own kernels")
     cuda_graph: bool = option(True, "on a GPU, replay the torch engine's step as one CUDA graph")
     gpus: str | None = option(None, "each host's GPUs, as in 0,1,2,3; default: all, in order")
     bind: bool = option(False, "give each rank cores of its own, on its GPU's NUMA node")
@@ -157,7 +158,7 @@ class ValidationDataSettings(Settings):
 class UpdateSettings(Settings):
     """Loss and optimizer"""
 
-    optimizer: Literal["lars", "sgd", "adamw"] = option(
+    optimizer: Literal["lars", "sgd", "adamw", "muon"] = option(
         "lars", "all keep fp32 master weights", aliases=OPTIMIZERS
     )
     accumulate: int = option(1, "batches whose gradients make one step", least=1, most=MAX_BATCH)
@@ -167,7 +168,7 @@ class UpdateSettings(Settings):
         "reference", "nvidia also decays the dense bias under LARS, and BN scales under SGD"
     )
     bn_group: int = option(1, "neighbouring ranks that share BN statistics", least=1, most=1024)
-    lars_eta: float = option(0.001, "LARS trust coefficient", least=0)
+    lars_eta: float = option(0.001, "trust coefficient of LARS and Muon", least=0)
     lars_form: Literal["nvidia", "reference"] = option(
         "nvidia", "nvidia rescales the momentum as the learning rate changes"
     )
@@ -178,8 +179,10 @@ class UpdateSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.optimizer == "lars" and self.lars_eta == 0:
-            raise InputError("--lars-eta must be above 0 for LARS, or no weight would move")
+        if self.optimizer in ("lars", "muon") and self.lars_eta == 0:
+            raise InputError(
+                "--lars-eta must be above 0 for LARS and Muon, or no weight would move"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +212,7 @@ class ScheduleSettings(Settings):
     lr: float = option(2.0, "peak learning rate", above=0)
     warmup_epochs: float = option(2.0, "epochs of linear warmup", least=0)
     lr_step_epochs: str = option(
-        POLYNOMIAL, "pow2 for polynomial decay, or the epochs after which to drop, as in 30,60,80"
+        POLYNOMIAL, "pow2, linear, or the epochs after which to drop, as in 30,60,80"
     )
     end_lr: float = option(1e-4, "where polynomial decay ends", least=0)
     lr_factor: float = option(0.1, "what each drop multiplies the rate by", above=0, most=1)
@@ -230,9 +233,29 @@ class ScheduleSettings(Settings):
 
     @property
     def lr_drop_epochs(self) -> list[int]:
-        if self.lr_step_epochs == POLYNOMIAL:
+        if self.lr_step_epochs in DECAY_POWERS:
             return []
-        return _whole_numbers(self.lr_step_epochs, "--lr-step-epochs must be pow2 or like 30,60,80")
+        return _whole_numbers(
+            self.lr_step_epochs, "--lr-step-epochs must be pow2, linear or like 30,60,80"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(Settings):
+    """Open division"""
+
+    recipe: Literal["closed", "fast"] = option(
+        "closed", "fast replaces the optimizer, schedule and crops of a config; flags go on top"
+    )
+    zero_gamma: bool = option(False, "start the last BN scale of each block at 0")
+    first_size: float = option(1.0, "share of --image-shape to start training at", above=0, most=1)
+    last_size: float = option(1.0, "share of it to finish training at", above=0, most=1)
+    alternate_flips: bool = option(False, "flip each image in every second epoch")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.first_size > self.last_size:
+            raise InputError("--first-size is larger than --last-size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +271,7 @@ class ResilienceSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(
     ResilienceSettings,
+    RecipeSettings,
     ScheduleSettings,
     StepSettings,
     ValidationDataSettings,

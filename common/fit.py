@@ -22,6 +22,7 @@ from .results.folder import CHECKPOINTS, MODEL
 from .results.recorder import Recorder
 from .results.rules import DataFacts
 from .saver import Saver, restore
+from .schedule import training_sides
 from .startup import Rig
 from .watchdog import Watchdog
 from .weights import Weights, to_safetensors
@@ -39,7 +40,8 @@ def fit(
     assert seed is not None
 
     def build(network: Network) -> Engine:
-        return rig.engine(network, cluster.from_root(lambda: network.initial_state(seed)), settings)
+        state = cluster.from_root(lambda: network.initial_state(seed, settings.zero_gamma))
+        return rig.engine(network, state, settings)
 
     def open_data() -> tuple[Dataset, Dataset, DataFacts, dict[str, dict[str, Any]]]:
         train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
@@ -59,10 +61,12 @@ def fit(
     recorder.log.start("init_start")
     rig.import_framework()
     train_decoder, val_decoder = rig.decoder(), rig.decoder()
-    engine = None
+    engine, sides = None, training_sides(settings)
     if settings.num_classes:
         engine = build(Network(settings.num_classes))
-        rig.warm_up(engine, train_decoder, val_decoder)
+        rig.warm_up(engine, train_decoder, val_decoder, sides)
+    else:
+        rig.compile_kernels(Network(2))
     cluster.barrier()
 
     # The rules let nothing touch the data before this.
@@ -70,12 +74,13 @@ def fit(
     watchdog.at("opening the data", patient=True)
     train, val, facts, identity = cluster.from_root(open_data)
     network = Network(facts.outputs)
-    sampler = Sampler(len(train), rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
+    layout = (rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
+    sampler = Sampler(len(train), *layout, settings.alternate_flips)
     step = start.step if start else 0
     with cluster.agreement():
         if step > settings.num_epochs * sampler.steps_per_epoch:
             raise InputError(f"cannot resume: the run is past --num-epochs {settings.num_epochs}")
-    plans, depth = sampler.run(seed, settings.num_epochs, step), settings.dali_prefetch_queue
+    plans, depth = sampler.run(seed, settings.num_epochs, step, sides), settings.dali_prefetch_queue
     checkpoints = recorder.folder.path / CHECKPOINTS
     with (
         closing(Loader(train, plans, train_decoder.decode, depth, settings.crop_areas)) as loader,

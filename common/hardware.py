@@ -69,7 +69,12 @@ def gpu_index(
 
 
 def cpu_has_bfloat16() -> bool:
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_fact("flags").split())
+    return "avx512_bf16" in cpu_fact("flags").split() or cpu_has_matrix_unit()
+
+
+def cpu_has_matrix_unit() -> bool:
+    """For bf16: Intel's AMX, or Arm's."""
+    return not {"amx_bf16", "bf16"}.isdisjoint(cpu_fact("flags").split())
 
 
 def cpu_name() -> str:

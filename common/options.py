@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .errors import InputError
+from .recipes import with_recipe
 
 NONE = "none"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -31,7 +32,7 @@ def fields_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     replaced = (pair for pair in _ALTERNATIVES if any(above.get(name) is not None for name in pair))
-    return below | {name: None for pair in replaced for name in pair} | above
+    return with_recipe(below, above) | {name: None for pair in replaced for name in pair} | above
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -122,8 +122,8 @@ class Network:
             rest += forward(block.last, side)
         return 2 * stem + 3 * rest if training else stem + rest  # pixels need no gradient
 
-    def initial_state(self, seed: int) -> State:
-        """The MLPerf initialisation: He normal by fan-in, and no zeroed gammas."""
+    def initial_state(self, seed: int, zero_gamma: bool = False) -> State:
+        """The MLPerf initialisation: He normal by fan-in. `zero_gamma` silences each block."""
         random = np.random.default_rng(seed)
         state = {}
         for name, shape in self.tensors.items():
@@ -133,6 +133,8 @@ class Network:
                 state[name] = random.standard_normal(shape, np.float32) * np.float32(std)
             else:
                 state[name] = np.full(shape, name.endswith(("weight", "var")), np.float32)
+        for block in self.blocks * zero_gamma:
+            state[f"{block.last.norm}.weight"][:] = 0
         return state
 
 

@@ -1,8 +1,12 @@
-"""What happens when: the learning rate of each step, and the epochs that end in an evaluation."""
+"""What happens when: each step's learning rate and image size, and the epochs of evaluation."""
 
-from .config import POLYNOMIAL, TrainSettings
+import math
 
-POLYNOMIAL_POWER = 2
+from .config import DECAY_POWERS, TrainSettings
+
+# For each fifth of a run, how far images have grown from their first size to their last.
+_GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
+_SIDE_STEP, _LEAST_SIDE = 16, 32
 
 
 def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> float:
@@ -10,11 +14,22 @@ def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> f
     warmup = settings.warmup_epochs * steps_per_epoch
     if step <= warmup:
         return settings.lr * step / warmup
-    if settings.lr_step_epochs == POLYNOMIAL:
+    if power := DECAY_POWERS.get(settings.lr_step_epochs):
         left = 1 - (step - warmup) / (settings.num_epochs * steps_per_epoch - warmup)
-        return settings.end_lr + (settings.lr - settings.end_lr) * left**POLYNOMIAL_POWER
+        return settings.end_lr + (settings.lr - settings.end_lr) * left**power
     drops = sum(step > epoch * steps_per_epoch for epoch in settings.lr_drop_epochs)
     return settings.lr * settings.lr_factor**drops
+
+
+def training_sides(settings: TrainSettings) -> list[int]:
+    """The size of the training images in each of a run's equal parts."""
+    full, first, last = settings.image_size, settings.first_size, settings.last_size
+
+    def side(share: float) -> int:
+        rounded = max(round(full * share / _SIDE_STEP) * _SIDE_STEP, _LEAST_SIDE)
+        return full if math.isclose(share, 1) else min(rounded, full)
+
+    return [side(first + (last - first) * grown) for grown in _GROWTH]
 
 
 def evaluation_epochs(settings: TrainSettings) -> range:

@@ -1,7 +1,9 @@
 """What `train` and `eval` do before any tensor exists: quick checks, then the slow imports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from .cluster import Cluster
 from .config import EvalSettings, StepSettings, UpdateSettings
@@ -72,16 +74,29 @@ class Rig:
         engine.load_state(state)
         return engine
 
-    def warm_up(self, engine: Engine, train_decoder: Decoder, val_decoder: Decoder) -> None:
+    def warm_up(
+        self, engine: Engine, train_decoder: Decoder, val_decoder: Decoder, sides: Iterable[int]
+    ) -> None:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
         state, batch = engine.state(), made_up_batch(self.batch_size)
-        for _ in range(1 if self.placement.gpu is None else WARM_UP_STEPS):
-            if self.accumulate > 1:
-                engine.train_step(train_decoder.decode(batch), batch.labels, lr=None)
-            engine.train_step(train_decoder.decode(batch), batch.labels, lr=1e-6)
+        for side in sorted(set(sides), reverse=True):  # the smaller reuse the memory of the largest
+            images = train_decoder.decode(replace(batch, side=side))
+            for _ in range(1 if self.placement.gpu is None else WARM_UP_STEPS):
+                if self.accumulate > 1:
+                    engine.train_step(images, batch.labels, lr=None)
+                engine.train_step(images, batch.labels, lr=1e-6)
         engine.logits(val_decoder.decode(batch))
         engine.take_totals()
         engine.load_state(state)
+
+    def compile_kernels(self, network: Network) -> None:
+        """On one block of the network, for when the rest must wait until the data is open."""
+        block = Network(network.classes, ((network.stem.outputs, 1, 1),))
+        job = Job(block, 64, 8, self.placement, Cluster(), UpdateSettings())
+        if job.uses_kernels:
+            engine = import_engine(self.placement)(job)
+            engine.train_step(np.zeros(job.image_shape, np.uint8), np.zeros(8, np.int32), lr=1.0)
+            engine.take_totals()
 
     def describe(self, engine: Engine, decoder: Decoder | None = None) -> str:
         placement = self.placement

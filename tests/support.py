@@ -39,13 +39,10 @@ def rn50(*words, **options):
     return launch("-m", "common", *words, **options)
 
 
-def make_engine(
-    name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, fused=False, **update
-):
+def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, **update):
     cluster = cluster or Cluster()
-    placement = Placement(
-        name, None, "test", dtype, threads=2 if cluster.size == 1 else 1, fused=fused
-    )
+    paths = {path: update.pop(path, False) for path in ("fused", "compile")}
+    placement = Placement(name, None, "test", dtype, 2 if cluster.size == 1 else 1, **paths)
     job = Job(network, size, batch, placement, cluster, UpdateSettings(**update))
     engine = import_engine(placement)(job)
     engine.load_state(network.initial_state(0))

@@ -1,11 +1,14 @@
 """Each engine is the other's check."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 from common.cluster import Cluster
-from common.config import TrainSettings
+from common.config import TrainSettings, UpdateSettings
+from common.engines.protocol import Job, Placement
 from common.resnet import Network
 from common.startup import Rig
 from tests.support import SHALLOW, make_engine, random_batch, relative_error
@@ -121,7 +124,7 @@ def test_warm_up_leaves_no_trace(engine_name):
     )  # fmt: skip
     warmed, cold = make_engine(engine_name), make_engine(engine_name)
     rig = Rig.check(settings, Cluster(), [])
-    rig.warm_up(warmed, rig.decoder(), rig.decoder())
+    rig.warm_up(warmed, rig.decoder(), rig.decoder(), [16, 32])
     for engine in (warmed, cold):
         engine.train_step(*random_batch(0), lr=1)
     assert warmed.take_totals() == cold.take_totals()
@@ -144,14 +147,44 @@ def test_gpu_symbol_is_fp16_and_nhwc():
         assert types[name] == (np.float16 if len(shape) > 1 else np.float32)
 
 
-def test_torch_model_traces_as_one_graph():
+def test_compiled_step_has_no_graph_break_and_is_the_eager_step(monkeypatch):
     import torch
 
-    from common.engines.torch.model import ResNet
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    compiled, eager = make_engine("torch", compile=True), make_engine("torch")
+    for engine in (compiled, eager):
+        engine.train_step(*random_batch(0), lr=1)
+    assert "compiled" in compiled.description  # with fullgraph, under which a break raises
+    found = compiled.state()
+    for name, expected in eager.state().items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-6, err_msg=name)
 
-    model = ResNet(SHALLOW, torch.float32, torch.device("cpu"))
-    for name, value in SHALLOW.initial_state(0).items():
-        model.state_dict()[name].copy_(torch.tensor(value))
-    images = torch.tensor(random_batch(0)[0])
-    traced = torch.compile(model, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(traced(images), model(images))
+
+@pytest.mark.parametrize("optimizer", ["lars", "muon"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_torch_step_never_reads_the_device(dtype, optimizer):
+    """As a CUDA graph requires. Tensors on the meta device hold no values, so a read raises."""
+    import torch
+
+    from common.engines.torch import model, step, trunk
+    from common.engines.torch.optimizer import Optimizer
+
+    update, meta = UpdateSettings(optimizer=optimizer, clip_global_norm=1.0), torch.device("meta")
+    job = Job(SHALLOW, 32, 8, Placement("torch", 0, "test", dtype, 1), Cluster(), update)
+    resnet = model.ResNet(SHALLOW, getattr(torch, dtype), meta)
+    rule, forward_passes = Optimizer(update, dict(resnet.named_parameters())), []
+    run = step.Step(job, resnet, trunk.PlainTrunk(resnet), rule)
+    images, labels = (torch.tensor(part, device=meta) for part in random_batch(0))
+    run(images, labels, torch.ones(1, device=meta), lambda: forward_passes.append(1))
+    assert forward_passes == [1]
+    with pytest.raises(RuntimeError, match="meta"):
+        run.totals[0].item()
+
+
+def test_smaller_images_train_as_in_an_engine_made_for_them(engine_name):
+    large, small = make_engine(engine_name, size=48), make_engine(engine_name, size=32)
+    large.train_step(*random_batch(0, size=48), lr=1)
+    small.load_state(large.state())
+    for engine in (large, small):
+        engine.train_step(*random_batch(1), lr=1)
+    np.testing.assert_equal(large.state(), small.state())

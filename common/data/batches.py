@@ -20,6 +20,7 @@ class EncodedBatch:
     ordinary: np.ndarray
     boxes: np.ndarray
     flips: np.ndarray
+    side: int | None = None  # to resize to, if not the decoder's own
 
     def pillow_crop(self, index: int) -> Image.Image:
         top, left, height, width = self.boxes[index].tolist()
@@ -48,7 +49,7 @@ def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> En
         boxes, flips = crops.random_crops(sizes, plan.draws, crop_areas)
     labels = data.labels[plan.samples]
     labels[plan.real :] = -1
-    return EncodedBatch(refusal, labels, encoded, ordinary, boxes, flips)
+    return EncodedBatch(refusal, labels, encoded, ordinary, boxes, flips, plan.side)
 
 
 def made_up_batch(size: int) -> EncodedBatch:

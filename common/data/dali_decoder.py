@@ -38,7 +38,7 @@ class DaliDecoder:
             (decoded,) = self._pipeline.run(**inputs)
         except RuntimeError:
             decoded = self._retry(batch, inputs)
-        return decoded if self._dali_resizes else self._resize(decoded, batch.flips)
+        return decoded if self._dali_resizes else self._resize(decoded, batch)
 
     def hand_over(self, batch: EncodedBatch) -> None:
         self._sink = self._sink or self._build(decodes=False)
@@ -46,7 +46,7 @@ class DaliDecoder:
 
     def _inputs(self, batch: EncodedBatch) -> Inputs:
         # After each box comes the output's size, in which a negative width flips the image.
-        widths = np.where(batch.flips, -self._size, self._size)
+        widths = np.where(batch.flips, -1, 1) * (batch.side or self._size)
         inputs = {
             "encoded": [np.frombuffer(image, np.uint8) for image in batch.images],
             "boxes": np.column_stack([batch.boxes, np.abs(widths), widths]).astype(np.float32),
@@ -98,8 +98,9 @@ class DaliDecoder:
         except RuntimeError as error:
             raise RunError(f"DALI failed on images that Pillow can decode: {error}") from None
 
-    def _resize(self, crops: Any, flips: np.ndarray) -> np.ndarray:
-        pixels = np.empty((len(flips), self._size, self._size, 3), np.uint8)
+    def _resize(self, crops: Any, batch: EncodedBatch) -> np.ndarray:
+        flips, side = batch.flips, batch.side or self._size
+        pixels = np.empty((len(flips), side, side, 3), np.uint8)
 
         def fill(first: int) -> None:
             for index in range(first, len(flips), self._threads):

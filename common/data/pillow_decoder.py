@@ -12,14 +12,15 @@ class PillowDecoder:
     description = "Pillow"
 
     def __init__(self, image_size: int, threads: int) -> None:
-        self._size = (image_size, image_size)
+        self._size = image_size
         self._pool = ThreadPoolExecutor(threads)
 
     def decode(self, batch: EncodedBatch) -> np.ndarray:
-        pixels = np.empty((len(batch.images), *self._size, 3), np.uint8)
+        size = (batch.side or self._size,) * 2
+        pixels = np.empty((len(batch.images), *size, 3), np.uint8)
 
         def fill(index: int) -> None:
-            image = batch.pillow_crop(index).resize(self._size, Image.Resampling.BILINEAR)
+            image = batch.pillow_crop(index).resize(size, Image.Resampling.BILINEAR)
             if batch.flips[index]:
                 image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
             pixels[index] = image

@@ -71,7 +71,7 @@ def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Plac
         dtype=dtype,
         threads=settings.threads or machine.cores,
         compile=compiled,
-        fused=is_torch and settings.fused and fusable and "numba" in machine.packages,
+        fused=settings.fused and fusable and "numba" in machine.packages,
         cuda_graph=is_torch and settings.cuda_graph and bool(gpu),
     )
 
@@ -108,6 +108,8 @@ def _mxnet_obstacle(
         return "MXNet cannot train in bfloat16: give another --dtype"
     if _shares_norms(settings):
         return "stock MXNet cannot share BN statistics between ranks: leave out --bn-group"
+    if isinstance(settings, UpdateSettings) and settings.optimizer == "muon":
+        return "MXNet has no Muon: give --optimizer lars, with a --lr and --lars-eta that suit it"
     if settings.compile:
         return "MXNet has no compiler: leave out --compile"
     return None

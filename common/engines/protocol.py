@@ -15,6 +15,12 @@ from ..resnet import Network, State
 # uint8 pixels, batch x height x width x RGB: a NumPy array, or a DALI tensor list on the GPU.
 Images = Any
 
+_WIDEST_VECTOR = 64  # of the CPU kernels, in channels
+
+
+def shape_of(images: Images) -> tuple[int, ...]:
+    return images.shape if isinstance(images, np.ndarray) else (len(images), *images.shape()[0])
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -44,6 +50,11 @@ class Job:
     update: UpdateSettings | None = None  # None builds an engine that only predicts
 
     @property
+    def uses_kernels(self) -> bool:
+        widths = (width for width, _, _ in self.network.stages)
+        return self.placement.fused and all(width % _WIDEST_VECTOR == 0 for width in widths)
+
+    @property
     def image_shape(self) -> tuple[int, int, int, int]:
         return (self.batch_size, self.image_size, self.image_size, 3)
 
@@ -64,7 +75,8 @@ class Engine(Protocol):
 
     def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
         """Queue one batch, in which a label of -1 adds no loss. With no rate, its gradient is only
-        accumulated. With one, the mean over all ranks and accumulated batches is applied."""
+        accumulated. With one, the mean over all ranks and accumulated batches is applied. The
+        images may be smaller than the job's."""
 
     def take_totals(self) -> Totals:
         """Wait for the queued steps, and report them."""

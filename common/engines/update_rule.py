@@ -26,12 +26,12 @@ def initial_counters(scaled: bool) -> dict[str, float]:
 
 def slot_names(settings: UpdateSettings) -> tuple[str, ...]:
     """The buffers kept for each weight. `momentum` is what the last step added to it."""
-    return ("mean", "variance") if settings.optimizer == "adamw" else ("momentum",)
+    return {"adamw": ("mean", "variance"), "muon": ("mean",)}.get(settings.optimizer, ("momentum",))
 
 
 def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) -> float:
-    nvidia_too = {"lars": name == "fc.bias", "sgd": name.endswith(".weight"), "adamw": False}
-    decays = is_matrix(shape) or (settings.wd_form == "nvidia" and nvidia_too[settings.optimizer])
+    too = {"lars": name == "fc.bias", "sgd": name.endswith(".weight")}.get(settings.optimizer)
+    decays = is_matrix(shape) or (settings.wd_form == "nvidia" and too)
     return settings.wd if decays else 0.0
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from mlperf_logging.mllog.mllog import MLLogger
 
-from ..config import POLYNOMIAL, TrainSettings
-from ..schedule import POLYNOMIAL_POWER
+from ..config import DECAY_POWERS, TrainSettings
 
 
 class MlperfLog:
@@ -85,9 +84,9 @@ def hyperparameters(
         values["lars_opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
     else:
         values["opt_learning_rate_warmup_epochs"] = settings.warmup_epochs
-    if settings.lr_step_epochs == POLYNOMIAL:
+    if power := DECAY_POWERS.get(settings.lr_step_epochs):
         values[f"{name}_opt_end_learning_rate"] = settings.end_lr
-        values[f"{name}_opt_learning_rate_decay_poly_power"] = POLYNOMIAL_POWER
+        values[f"{name}_opt_learning_rate_decay_poly_power"] = power
         values[f"{name}_opt_learning_rate_decay_steps"] = settings.num_epochs * steps_per_epoch
     else:
         values["opt_learning_rate_decay_boundary_epochs"] = settings.lr_drop_epochs

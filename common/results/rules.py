@@ -53,9 +53,12 @@ def broken_rules(settings: TrainSettings, global_batch: int, data: DataFacts) ->
     s, lars, sgd = settings, settings.optimizer == "lars", settings.optimizer == "sgd"
     free_momentum = lars and global_batch >= _FREE_MOMENTUM_BATCH
     kept = {
+        "the closed recipe": s.recipe == "closed",
         "all of ImageNet": data.is_imagenet,
         "the original image files": not data.resized,
-        "224-pixel images": s.image_size == 224,
+        "224-pixel images": s.image_size == 224 and s.first_size == 1,
+        "random flips": not s.alternate_flips,
+        "BN scales that start at 1": not s.zero_gamma,
         "crop areas from 0.05 to 1": (s.min_random_area, s.max_random_area) == (0.05, 1),
         "LARS or SGD": lars or sgd,
         "a LARS coefficient of 0.001": not lars or s.lars_eta == 0.001,

@@ -13,6 +13,14 @@ class Builder:
     network: Network
     dtype: str
     on_gpu: bool
+    kernel_threads: int = 0  # above 0, the 3x3 convolutions are rn50's own
+
+    def is_channels_last(self, shape: tuple[int, ...]) -> bool:
+        """How a weight of this OIHW shape is stored."""
+        return len(shape) == 4 and (self.layout == "NHWC" or self._is_ours(shape[2]))
+
+    def _is_ours(self, kernel: int) -> bool:
+        return self.kernel_threads > 0 and kernel == 3
 
     @property
     def layout(self) -> str:
@@ -31,7 +39,7 @@ class Builder:
 
     def classify(self, x: Symbol) -> Symbol:
         """From normalised fp32 pixels in `layout`."""
-        x = sym.Activation(self._conv_norm(self._cast(x, "float32"), self.network.stem), "relu")
+        x = self._conv_norm(self._cast(x, "float32"), self.network.stem, relu=True)
         x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
         for block in self.network.blocks:
             x = self._block(x, block)
@@ -51,15 +59,34 @@ class Builder:
         return sym.Group([sym.make_loss(scaled), sym.stop_gradient(total)])
 
     def _block(self, x: Symbol, block: Block) -> Symbol:
-        y = sym.Activation(self._conv_norm(x, block.first), "relu")
-        y = sym.Activation(self._conv_norm(y, block.middle), "relu")
+        y = self._conv_norm(x, block.first, relu=True)
+        y = self._conv_norm(y, block.middle, relu=True)
         shortcut = self._conv_norm(x, block.shortcut) if block.shortcut else x
         return sym.Activation(self._conv_norm(y, block.last) + shortcut, "relu")
 
-    def _conv_norm(self, x: Symbol, unit: ConvNorm) -> Symbol:
-        x = sym.Convolution(
+    def _conv_norm(self, x: Symbol, unit: ConvNorm, relu: bool = False) -> Symbol:
+        # Stock MXNet shows NHWC to cuDNN as a batch of N*H*W, beyond the sizes that cuDNN takes.
+        x = sym.BatchNorm(
+            _transposed(self._convolution(x, unit), self.layout, "NCHW"),
+            *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in NORM_PARTS),
+            eps=BN_EPSILON,
+            momentum=BN_DECAY,
+            fix_gamma=False,
+            name=unit.norm,
+        )
+        x = _transposed(x, "NCHW", self.layout)
+        return sym.Activation(x, "relu") if relu else x
+
+    def _convolution(self, x: Symbol, unit: ConvNorm) -> Symbol:
+        weight = self._matrix(f"{unit.conv}.weight")
+        if self._is_ours(unit.kernel):
+            from .kernel_convolution import convolution
+
+            x = convolution(_transposed(x, "NCHW", "NHWC"), weight, unit, self.kernel_threads)
+            return _transposed(x, "NHWC", "NCHW")
+        return sym.Convolution(
             x,
-            self._matrix(f"{unit.conv}.weight"),
+            weight,
             kernel=(unit.kernel,) * 2,
             stride=(unit.stride,) * 2,
             pad=(unit.padding,) * 2,
@@ -68,16 +95,6 @@ class Builder:
             layout=self.layout,
             name=unit.conv,
         )
-        # Stock MXNet shows NHWC to cuDNN as a batch of N*H*W, beyond the sizes that cuDNN takes.
-        x = sym.BatchNorm(
-            _transposed(x, self.layout, "NCHW"),
-            *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in NORM_PARTS),
-            eps=BN_EPSILON,
-            momentum=BN_DECAY,
-            fix_gamma=False,
-            name=unit.norm,
-        )
-        return _transposed(x, "NCHW", self.layout)
 
     def _matrix(self, name: str) -> Symbol:
         return self._cast(sym.var(name, dtype=self.dtype), self.dtype)

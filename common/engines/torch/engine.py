@@ -54,9 +54,10 @@ class TorchEngine:
         if update and update.bn_group > 1:
             self._model.norm_group, _ = distributed.new_subgroups(update.bn_group)
             notes.append(f"BN over {update.bn_group} ranks")
+        # The optimizer moves the weights into its table, so it comes before the trunk.
+        optimizer = update and Optimizer(update, self._weights)
         self._trunk, self._step = choose_trunk(job, self._model), None
-        if update:
-            optimizer = Optimizer(update, self._weights)
+        if optimizer:
             self._step = Step(job, self._model, self._trunk, optimizer)
             self._state |= optimizer.masters | optimizer.counters
             for slot, buffers in optimizer.slots.items():

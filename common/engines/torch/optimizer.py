@@ -1,7 +1,7 @@
-"""LARS, SGD and AdamW with fp32 masters, in a dozen kernels for all tensors and no host sync."""
+"""LARS, SGD, AdamW and Muon with fp32 masters, on all tensors at once and with no host sync."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from ...config import UpdateSettings
 from ...resnet import is_matrix
 from .. import update_rule
+from .muon import Orthogonalizer
 
 Tensors = dict[str, Tensor]
 
@@ -43,7 +44,7 @@ class Gradients(Table):
             move([self.views[name] for name in names], [gradients[name] for name in names])
 
     def differentiate(
-        self, output: Tensor, gradient: Tensor, weights: Tensors, *inputs: Tensor
+        self, output: Tensor, gradient: Tensor, weights: Mapping[str, Tensor], *inputs: Tensor
     ) -> Tensor:
         """Deposits the gradients of `weights`. Returns the input's, if one is given."""
         found = torch.autograd.grad(output, [*weights.values(), *inputs], gradient)
@@ -87,6 +88,13 @@ class Optimizer:
         self._tensor_of_row = torch.repeat_interleave(row_counts).unsqueeze(1).to(device)
         self._matrix_rows = len(self.gradients.split(())[0])
         self._one = torch.ones(1, device=device)
+        if settings.optimizer == "muon":
+            kernels = [view for view in self.gradients.views.values() if view.dim() == 4]
+            halved = any(weight.dtype == torch.bfloat16 for weight in weights.values())
+            self._orthogonalize = Orthogonalizer(
+                kernels, torch.bfloat16 if halved else torch.float32
+            )
+            self._he_norms = torch.tensor([math.sqrt(2 * s[0]) for s in shapes], device=device)
 
     @torch.no_grad()
     def step(self, lr: Tensor) -> Tensor:
@@ -100,6 +108,8 @@ class Optimizer:
         factor = update_rule.gradient_factor(self._settings, norms.norm(), scale)
         if self._settings.optimizer == "adamw":
             self._adamw(lr, factor, applied)
+        elif self._settings.optimizer == "muon":
+            self._muon(lr, factor, applied)
         else:
             self._momentum_step(lr, norms * factor, factor, applied)
         if halves := self._halves:
@@ -127,6 +137,19 @@ class Optimizer:
         history.addcmul_(self.gradients.rows, (rates * factor)[self._tensor_of_row])
         history.addcmul_(masters, (rates * self._decays)[self._tensor_of_row])
         masters.addcmul_(history, applied)
+
+    def _muon(self, lr: Tensor, factor: Tensor, applied: Tensor) -> None:
+        masters, means, updates = self._masters.rows, self._slots["mean"].rows, self.gradients.rows
+        settings = self._settings
+        if self.scaled or settings.clip_global_norm:
+            updates.mul_(factor)
+        means.lerp_(updates, applied * (1 - settings.mom))
+        updates.lerp_(means, settings.mom)  # Nesterov's look ahead
+        self._orthogonalize()
+        trust = settings.lars_eta * self._he_norms / self.gradients.norms().clamp(min=1e-30)
+        rates = applied * -lr * trust.where(self._trusted, 1)
+        masters.mul_((1 - applied * lr * self._decays)[self._tensor_of_row])
+        masters.addcmul_(updates, rates[self._tensor_of_row])
 
     def _adamw(self, lr: Tensor, factor: Tensor, applied: Tensor) -> None:
         settings = self._settings

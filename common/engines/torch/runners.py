@@ -1,6 +1,7 @@
 """How batches reach the step: by a call on a CPU, and through a replayed CUDA graph on a GPU."""
 
 import ctypes
+import functools
 import time
 from collections import Counter, deque
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..protocol import Images, Job
+from ..protocol import Images, Job, shape_of
 from .step import Step
 
 _STEPS_BEFORE_CAPTURE = 2  # compiling, autotuning and connecting cannot be captured
@@ -34,66 +35,72 @@ class CpuRunner:
         return self._forward_seconds
 
 
+class _Inlet:
+    """The device memory that batches of one image size pass through."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.images = torch.empty(shape, dtype=torch.uint8, device="cuda")
+        self.staging = deque((torch.empty_like(self.images), torch.cuda.Event()) for _ in range(2))
+
+
 class GpuRunner:
     """Calls only queue work, so the host stays ahead of the device."""
 
     def __init__(self, job: Job) -> None:
-        self._captures = job.placement.cuda_graph
-        self._images = torch.empty(job.image_shape, dtype=torch.uint8, device="cuda")
+        self._captures, self._inlet = job.placement.cuda_graph, functools.cache(_Inlet)
         self._labels = torch.empty(job.batch_size, dtype=torch.int64, device="cuda")
         self._lr = torch.empty(1, device="cuda")
-        self._staging = deque(
-            (torch.empty_like(self._images), torch.cuda.Event()) for _ in range(2)
-        )
         self._copying, self._stream = torch.cuda.Stream(), torch.cuda.Stream()
         # External events stay in a graph, as nodes that record the time.
         self._marks = [
             torch.cuda.Event(enable_timing=True, external=self._captures) for _ in range(2)
         ]
-        self._graphs: dict[bool, torch.cuda.CUDAGraph] = {}
+        # One graph for each image size, with the update and without.
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._calls: Counter[bool] = Counter()
+        self._calls: Counter[tuple[int, bool]] = Counter()
 
     def on_device(self, images: Images) -> Tensor:
         """The copy overlaps the step before, so it must not fill a buffer that is still read."""
-        self._staging.rotate()
-        buffer, free = self._staging[0]
+        inlet = self._inlet(shape_of(images))
+        inlet.staging.rotate()
+        buffer, free = inlet.staging[0]
         free.synchronize()
         if isinstance(images, np.ndarray):
             with torch.cuda.stream(self._copying):
                 buffer.copy_(torch.from_numpy(images))
         else:
             images.copy_to_external(ctypes.c_void_p(buffer.data_ptr()))
-        self._images.copy_(buffer)
+        inlet.images.copy_(buffer)
         free.record()
-        return self._images
+        return inlet.images
 
     def run(self, step: Step, images: Images, labels: np.ndarray, lr: float | None) -> None:
-        updates = lr is not None
-        self.on_device(images)
+        pixels, rate = self.on_device(images), None if lr is None else self._lr
+        kind = (pixels.shape[1], lr is not None)
         self._labels.copy_(torch.tensor(labels, dtype=torch.int64).pin_memory(), non_blocking=True)
         self._lr.fill_(lr or 0.0)
 
         def queue() -> None:
             self._marks[0].record()
-            step(self._images, self._labels, self._lr if updates else None, self._marks[1].record)
+            step(pixels, self._labels, rate, self._marks[1].record)
 
-        self._calls[updates] += 1
+        self._calls[kind] += 1
         if not self._captures:
             queue()
-        elif self._calls[updates] <= _STEPS_BEFORE_CAPTURE:
+        elif self._calls[kind] <= _STEPS_BEFORE_CAPTURE:
             # On the stream that will be captured, as libraries keep a workspace for each.
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 queue()
             torch.cuda.current_stream().wait_stream(self._stream)
         else:
-            if updates not in self._graphs:
-                self._graphs[updates] = graph = torch.cuda.CUDAGraph()
+            if kind not in self._graphs:
+                self._graphs[kind] = graph = torch.cuda.CUDAGraph()
                 # DALI's and NCCL's threads go on calling CUDA meanwhile.
                 with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                     queue()
-            self._graphs[updates].replay()
+            self._graphs[kind].replay()
 
     def forward_seconds(self) -> float:
         torch.cuda.synchronize()

@@ -7,12 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...resnet import Network
 from ..protocol import Job
 from .model import ResNet
 from .optimizer import Gradients
-
-_CHANNEL_MULTIPLE = 32  # the widest vector of the fused kernels
 
 
 class Trunk(Protocol):
@@ -24,12 +21,8 @@ class Trunk(Protocol):
         """`late_done` is called once the late blocks' gradients are in `sums`."""
 
 
-def can_fuse(network: Network) -> bool:
-    return all(width % _CHANNEL_MULTIPLE == 0 for width, _, _ in network.stages)
-
-
 def choose_trunk(job: Job, model: ResNet) -> Trunk:
-    if job.placement.fused and can_fuse(job.network):
+    if job.uses_kernels:
         from .cpu.trunk import FusedTrunk
 
         return FusedTrunk(model, job.placement.threads)

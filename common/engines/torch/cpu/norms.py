@@ -3,28 +3,30 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from ....resnet import BN_DECAY, BN_EPSILON
-from .products import share
-from .simd import (
+from ...kernels.simd import (
     LANES,
+    Pointer,
     Vector,
     add_to_doubles,
     at,
-    flat,
     fma,
     helper,
     kernel,
     load,
+    signed,
     splat,
     store,
+    threads,
     where_at_most,
 )
+from ...kernels.tiles import share
+from .memory import flat
 
-_ROWS = 8  # summed in fp32 before they join the fp64 totals
+_ROWS = 64  # summed in fp32 before they join the fp64 totals
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Normed:
             else (shortcut, self.line[:0])
         )
         others = flat(self.z)[:0] if other is None else flat(other)
-        _activate(flat(self.z), self.line, others, other_line, flat(out), torch.get_num_threads())
+        _activate(flat(self.z), self.line, others, other_line, flat(out), threads())
         return out
 
     def backward(self, gradient: Tensor, gate: Tensor | None, own_relu: bool) -> np.ndarray:
@@ -79,7 +81,7 @@ class Normed:
 
 
 def _totals(z: Tensor) -> np.ndarray:
-    return np.zeros((torch.get_num_threads(), 2, z.shape[-1]))
+    return np.zeros((threads(), 2, z.shape[-1]))
 
 
 @helper
@@ -93,21 +95,38 @@ def if_positive(gate: Vector, value: Vector) -> Vector:
     return where_at_most(gate, splat(0), splat(0), value)
 
 
+@helper
+def _zeros(count: int) -> np.ndarray:
+    """In a kernel's own body, Numba would hoist this out of the loop that its threads share."""
+    return np.zeros(count, np.float32)
+
+
+@helper
+def _add(sums: Pointer, channels: int, first: Vector, second: Vector) -> None:
+    store(sums, 0, load(sums, 0) + first)
+    store(sums, channels, load(sums, channels) + second)
+
+
+@helper
+def _carry(sums: np.ndarray, totals: np.ndarray, part: int) -> None:
+    for i in range(0, len(sums), LANES):
+        add_to_doubles(at(totals, part * len(sums)), i, load(at(sums, 0), i))
+        store(at(sums, 0), i, splat(0))
+
+
 @kernel
 def _moments(z: np.ndarray, totals: np.ndarray) -> None:
     """About the first row, so that a large mean does not swamp the variance."""
     parts, _, channels = totals.shape
     for part in prange(parts):
-        first, end = share(len(z) // channels, np.int64(part), parts)
-        mine, values = at(totals, part * 2 * channels), at(z, 0)
-        for top in range(first, end, _ROWS):
+        first, end = share(len(z) // channels, signed(part), parts)
+        sums = _zeros(2 * channels)
+        for row in range(first, end):
             for channel in range(0, channels, LANES):
-                origin, total, square = load(values, channel), splat(0), splat(0)
-                for row in range(top, min(top + _ROWS, end)):
-                    offset = load(values, row * channels + channel) - origin
-                    total, square = total + offset, fma(offset, offset, square)
-                add_to_doubles(mine, channel, total)
-                add_to_doubles(mine, channels + channel, square)
+                offset = load(at(z, row * channels), channel) - load(at(z, 0), channel)
+                _add(at(sums, channel), channels, offset, offset * offset)
+            if (end - 1 - row) % _ROWS == 0:
+                _carry(sums, totals, signed(part))
 
 
 @kernel
@@ -121,7 +140,7 @@ def _activate(
 ) -> None:
     channels = line.shape[1]
     for part in prange(parts):
-        first, end = share(len(z) // channels, np.int64(part), parts)
+        first, end = share(len(z) // channels, signed(part), parts)
         for row in range(first, end):
             for channel in range(0, channels, LANES):
                 i = row * channels + channel
@@ -143,22 +162,20 @@ def _gradient_sums(
 ) -> None:
     parts, _, channels = totals.shape
     for part in prange(parts):
-        first, end = share(len(z) // channels, np.int64(part), parts)
-        mine = at(totals, part * 2 * channels)
-        for top in range(first, end, _ROWS):
+        first, end = share(len(z) // channels, signed(part), parts)
+        sums = _zeros(2 * channels)
+        for row in range(first, end):
             for channel in range(0, channels, LANES):
-                mean, total, product = load(at(line, 0), channel), splat(0), splat(0)
-                for row in range(top, min(top + _ROWS, end)):
-                    i = row * channels + channel
-                    value, g = load(at(z, 0), i), load(at(gradient, 0), i)
-                    if own_relu:
-                        g = if_positive(on_line(value, line, channel), g)
-                    elif len(gate):
-                        g = if_positive(load(at(gate, 0), i), g)
-                        store(at(gradient, 0), i, g)
-                    total, product = total + g, fma(g, value - mean, product)
-                add_to_doubles(mine, channel, total)
-                add_to_doubles(mine, channels + channel, product)
+                i = row * channels + channel
+                value, g = load(at(z, 0), i), load(at(gradient, 0), i)
+                if own_relu:
+                    g = if_positive(on_line(value, line, channel), g)
+                elif len(gate):
+                    g = if_positive(load(at(gate, 0), i), g)
+                    store(at(gradient, 0), i, g)
+                _add(at(sums, channel), channels, g, g * (value - load(at(line, 0), channel)))
+            if (end - 1 - row) % _ROWS == 0:
+                _carry(sums, totals, signed(part))
 
 
 @kernel
@@ -172,7 +189,7 @@ def _input_gradient(
 ) -> None:
     channels = line.shape[1]
     for part in prange(parts):
-        first, end = share(len(z) // channels, np.int64(part), parts)
+        first, end = share(len(z) // channels, signed(part), parts)
         for row in range(first, end):
             for channel in range(0, channels, LANES):
                 i, p, q = row * channels + channel, at(line, channel), at(slopes, channel)

@@ -5,8 +5,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from ...kernels.simd import LANES, at, kernel, load, signed, splat, store, where_at_most
+from .memory import flat
 from .norms import Normed, on_line
-from .simd import LANES, at, flat, kernel, load, splat, store, where_at_most
 
 
 def pool(normed: Normed) -> tuple[Tensor, Tensor]:
@@ -31,7 +32,7 @@ def _pool(
 ) -> None:
     channels, small = line.shape[1], (side + 1) // 2
     for task in prange(batch * small):
-        image, top = np.int64(task) // small, np.int64(task) % small * 2 - 1
+        image, top = signed(task) // small, signed(task) % small * 2 - 1
         for column in range(small):
             left = column * 2 - 1
             for channel in range(0, channels, LANES):
@@ -42,7 +43,7 @@ def _pool(
                         value = on_line(load(at(z, 0), i), line, channel)
                         choice = where_at_most(value, best, choice, splat((y - top) * 3 + x - left))
                         best = where_at_most(value, best, best, value)
-                i = (np.int64(task) * small + column) * channels + channel
+                i = (signed(task) * small + column) * channels + channel
                 store(at(out, 0), i, best)
                 store(at(choices, 0), i, choice)
 
@@ -53,7 +54,7 @@ def _unpool(
 ) -> None:
     small = (side + 1) // 2
     for task in prange(batch * side):
-        image, y = np.int64(task) // side, np.int64(task) % side
+        image, y = signed(task) // side, signed(task) % side
         for x in range(side):
             for channel in range(0, channels, LANES):
                 total = splat(0)
@@ -65,4 +66,4 @@ def _unpool(
                         )
                         added = total + load(at(gradient, 0), i)
                         total = where_at_most(miss * miss, splat(0), added, total)
-                store(at(out, 0), (np.int64(task) * side + x) * channels + channel, total)
+                store(at(out, 0), (signed(task) * side + x) * channels + channel, total)

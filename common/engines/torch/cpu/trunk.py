@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ....resnet import NORM_PARTS, Block, ConvNorm
+from ...kernels.simd import use_threads
 from ..model import ResNet
 from ..optimizer import Gradients
 from . import convolutions, pooling
+from .memory import flat
 from .norms import Normed
-from .simd import flat, use_threads
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,14 @@ class FusedTrunk:
 
     def __init__(self, model: ResNet, threads: int) -> None:
         use_threads(threads)
-        self._network, self._dtype = model.network, model.dtype
-        self._tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        torch.set_num_threads(threads)  # starting Numba's threads resets OpenMP's count
+        self._network = model.network
+        tensors = model.state_dict()
+        self._weights = {unit: _stored(tensors, unit) for unit in self._network.units}
+        self._norms = {
+            unit: [flat(tensors[f"{unit.norm}.{part}"]) for part in NORM_PARTS]
+            for unit in self._network.units
+        }
         self._saved: list[_Saved] = []
         self._stem: list[tuple[Tensor, Normed, Tensor]] = []
 
@@ -69,7 +76,7 @@ class FusedTrunk:
         first = self._conv_norm(x, block.first, training)
         middle = self._conv_norm(first.activate(room(first)), block.middle, training)
         last = self._conv_norm(middle.activate(room(middle)), block.last, training)
-        shortcut = block.shortcut and self._conv_norm(x, block.shortcut, training)
+        shortcut = self._conv_norm(x, block.shortcut, training) if block.shortcut else None
         y = last.activate(room(last), shortcut or x)
         if training:
             self._saved.append(_Saved(x, first, middle, last, shortcut, y))
@@ -88,20 +95,19 @@ class FusedTrunk:
             self._norm_backward(before, earlier, inner, sums, own_relu=True)
         if block.shortcut and saved.shortcut:
             self._norm_backward(block.shortcut, saved.shortcut, gradient, sums)
-            zeros = torch.zeros_like(saved.x)
+            zeros = torch.zeros_like(saved.x)  # x is still needed, so nothing may replace it
             gradient = self._conv_backward(block.shortcut, saved.x, saved.shortcut, sums, zeros)
         return self._conv_backward(block.first, saved.x, saved.first, sums, gradient)
 
     def _conv_norm(self, x: Tensor, unit: ConvNorm, training: bool) -> Normed:
-        z = convolutions.choose(unit, x, self._dtype).forward(x, _stored(self._tensors, unit))
-        return Normed.of(z, [flat(self._tensors[f"{unit.norm}.{p}"]) for p in NORM_PARTS], training)
+        z = convolutions.forward(unit, x, self._weights[unit])
+        return Normed.of(z, self._norms[unit], training)
 
     def _conv_backward(
         self, unit: ConvNorm, x: Tensor, normed: Normed, sums: Gradients, into: Tensor | None = None
     ) -> Tensor:
-        weight, weight_sums = _stored(self._tensors, unit), _stored(sums.views, unit)
-        convolution = convolutions.choose(unit, x, self._dtype)
-        return convolution.backward(x, weight, normed.z, weight_sums, sums.accumulates, into)
+        weight, weight_sums = self._weights[unit], _stored(sums.views, unit)
+        return convolutions.backward(unit, x, weight, normed.z, weight_sums, sums.accumulates, into)
 
     def _norm_backward(
         self,

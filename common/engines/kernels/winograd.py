@@ -7,17 +7,18 @@ The backward pass goes through the same three maps, transposed.
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
 
 from . import simd
-from .products import Taps, share
-from .simd import FLOATS, LANES, at, flat, kernel
+from .correlation import Correlation
+from .products import Product
+from .simd import FLOATS, LANES, at, empty, kernel, signed, threads
+from .tiles import share
 
 TILE, PATCH = 4, 6
 _POINTS = (0, 1, -1, 2, -2)  # and infinity
@@ -51,9 +52,15 @@ class _Grid:
         return cls(places.reshape(-1, square * square), side * side * channels)
 
     @classmethod
-    def packed(cls, squares: int, channels: int, square: int) -> "_Grid":
-        places = np.arange(squares * square * square).reshape(squares, -1) * channels
-        return cls(places, places.size * channels)
+    def in_planes(cls, items: int, squares: int, channels: int) -> "_Grid":
+        """Each element of a patch has a plane, which is one operand of a product."""
+        planes = np.arange(PATCH * PATCH) * _plane(items * squares, channels)
+        return cls(np.add.outer(np.arange(squares) * channels, planes), squares * channels)
+
+
+def _plane(rows: int, channels: int) -> int:
+    """Padded, or all planes would compete for the same few lines of the cache."""
+    return rows * channels + 5 * LANES
 
 
 class Winograd:
@@ -62,12 +69,14 @@ class Winograd:
     def __init__(self, batch: int, side: int, channels: int) -> None:
         self._channels, self._tiles = channels, (-(-side // TILE)) ** 2
         self._patches, self._outputs = (_Grid.of_image(side, channels, n) for n in (PATCH, TILE))
-        self._spectra = _Grid.packed(self._tiles, channels, PATCH)
-        self._kernels, self._kernel_spectra = (_Grid.packed(1, channels, n) for n in (3, PATCH))
+        self._kernels = _Grid(np.arange(9)[None] * channels, 9 * channels)
+        self._kernel_spectra = _Grid.in_planes(channels, 1, channels)
         # Each chunk reads all the weights, so it must not be much smaller than they are.
-        threads = torch.get_num_threads()
-        floats = max(_CHUNK_FLOATS * threads, 2 * channels * self._kernel_spectra.stride)
-        self._chunk = min(batch, threads * -(-floats // (self._spectra.stride * threads)))
+        parts = threads()
+        tiles = max(_CHUNK_FLOATS * parts // (PATCH * PATCH * channels), 2 * channels)
+        self._chunk = min(batch, parts * -(-tiles // (self._tiles * parts)))
+        self._spectra = _Grid.in_planes(self._chunk, self._tiles, channels)
+        self._plane = _plane(self._chunk * self._tiles, channels)
 
     @staticmethod
     def pays(batch: int, side: int) -> bool:
@@ -75,56 +84,54 @@ class Winograd:
         direct, transformed = (3 * side - 2) ** 2, 1.2 * (PATCH * -(-side // TILE)) ** 2
         return batch * (direct - transformed) > 800
 
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        weights, out = self._transformed(weight), torch.empty_like(x)
-        patches, products = self._buffers(2)
-        for source, target in zip(x.split(self._chunk), out.split(self._chunk), strict=True):
-            count = len(source)
-            self._map(_FROM_PATCH, count, flat(source), self._patches, patches, self._spectra)
-            _taps(count * self._tiles, self._channels).forward(patches, weights, products, False)
-            self._map(_TO_TILE, count, products, self._spectra, flat(target), self._outputs)
-        return out
+    def forward(self, x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+        weights, patches, products = self._transformed(weight), *_planes(self._plane, 2)
+        for source, target in self._chunks(x, out):
+            self._map(_FROM_PATCH, len(source), source, self._patches, patches, self._spectra)
+            product, _ = self._products(len(source))
+            product(patches, weights.transpose(1, 2, 0), products, False, self._plane)
+            self._map(_TO_TILE, len(source), products, self._spectra, target, self._outputs)
 
     def backward(
         self,
-        x: Tensor,
-        weight: Tensor,
-        gradient: Tensor,
-        sums: Tensor,
-        add: bool,
-        into: Tensor | None,
-    ) -> Tensor:
-        """The input's gradient replaces `x`, a chunk at a time, while that is in the cache."""
-        assert into is None
-        weights = self._transformed(weight)
-        spectrum_sums = torch.empty(weights.shape).numpy()
-        patches, products = self._buffers(2)
-        chunks = zip(x.split(self._chunk), gradient.split(self._chunk), strict=True)
-        for index, (inputs, outputs) in enumerate(chunks):
-            count, taps = len(inputs), _taps(len(inputs) * self._tiles, self._channels)
-            self._map(_FROM_PATCH, count, flat(inputs), self._patches, patches, self._spectra)
-            self._map(_FROM_TILE, count, flat(outputs), self._outputs, products, self._spectra)
-            taps.weight_gradient(patches, products, spectrum_sums, index > 0)
-            taps.backward(products, weights, patches, False)
-            self._map(_TO_PATCH, count, patches, self._spectra, flat(inputs.zero_()), self._patches)
-        spectra = spectrum_sums.ravel(), self._kernel_spectra
-        self._map(_TO_KERNEL, self._channels, *spectra, flat(sums), self._kernels, add)
-        return x
-
-    def _transformed(self, weight: Tensor) -> np.ndarray:
-        spectra = torch.empty(self._channels, PATCH * PATCH, self._channels)
+        x: np.ndarray,
+        weight: np.ndarray,
+        gradient: np.ndarray,
+        sums: np.ndarray,
+        out: np.ndarray,
+        add_to_sums: bool,
+        add_to_out: bool,
+    ) -> None:
+        weights, patches, products = self._transformed(weight), *_planes(self._plane, 2)
+        channels, (spectra,) = self._channels, _planes(_plane(self._channels, self._channels), 1)
+        for index, (inputs, outputs, target) in enumerate(self._chunks(x, gradient, out)):
+            count, (product, correlate) = len(inputs), self._products(len(inputs))
+            self._map(_FROM_PATCH, count, inputs, self._patches, patches, self._spectra)
+            self._map(_FROM_TILE, count, outputs, self._outputs, products, self._spectra)
+            correlate(patches, products, self._as_weights(spectra), index > 0, PATCH * PATCH)
+            product(products, weights.transpose(1, 0, 2), patches, False, self._plane)
+            if not add_to_out:
+                _clear(target.ravel())
+            self._map(_TO_PATCH, count, patches, self._spectra, target, self._patches)
         self._map(
-            _FROM_KERNEL,
-            self._channels,
-            flat(weight),
-            self._kernels,
-            flat(spectra),
-            self._kernel_spectra,
+            _TO_KERNEL, channels, spectra, self._kernel_spectra, sums, self._kernels, add_to_sums
         )
-        return spectra.numpy()
 
-    def _buffers(self, count: int) -> list[np.ndarray]:
-        return [flat(torch.empty(self._chunk * self._spectra.stride)) for _ in range(count)]
+    def _chunks(self, *arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+        for first in range(0, len(arrays[0]), self._chunk):
+            yield [array[first : first + self._chunk] for array in arrays]
+
+    def _transformed(self, weight: np.ndarray) -> np.ndarray:
+        channels, (spectra,) = self._channels, _planes(_plane(self._channels, self._channels), 1)
+        self._map(_FROM_KERNEL, channels, weight, self._kernels, spectra, self._kernel_spectra)
+        return self._as_weights(spectra)
+
+    def _as_weights(self, spectra: np.ndarray) -> np.ndarray:
+        planes = spectra.reshape(PATCH * PATCH, -1)[:, : self._channels**2]
+        return planes.reshape(len(planes), self._channels, -1).transpose(1, 0, 2)
+
+    def _products(self, images: int) -> tuple[Product, Correlation]:
+        return _products(images * self._tiles, self._channels, self._plane)
 
     def _map(
         self,
@@ -136,16 +143,32 @@ class Winograd:
         there: _Grid,
         add: bool = False,
     ) -> None:
-        sides = (source, here.places, here.stride, target, there.places, there.stride)
-        _transform(which, items, *sides, self._channels, add, torch.get_num_threads())
+        sides = (
+            source.ravel(),
+            here.places,
+            here.stride,
+            target.ravel(),
+            there.places,
+            there.stride,
+        )
+        _transform(which, items, *sides, self._channels, add, threads())
+
+
+def _planes(size: int, count: int) -> np.ndarray:
+    return empty(count, PATCH * PATCH * size)
 
 
 @functools.cache
-def _taps(tiles: int, channels: int) -> Taps:
-    places = np.arange(PATCH * PATCH)[:, None] * channels
-    return Taps.repeated(
-        [(p, p) for p in places], tiles, (places.size * channels,) * 2, disjoint=True
-    )
+def _products(tiles: int, channels: int, plane: int) -> tuple[Product, Correlation]:
+    places = np.arange(PATCH * PATCH)[None] * plane
+    product = Product(places[:, :1], tiles, channels, channels)
+    return product, Correlation(places, places, tiles, (channels, channels))
+
+
+@kernel
+def _clear(values: np.ndarray) -> None:
+    for i in prange(len(values)):
+        values[i] = 0
 
 
 def _sandwich(matrix: np.ndarray) -> Any:
@@ -228,7 +251,7 @@ def _transform(
     parts: int,
 ) -> None:
     for part in prange(parts):
-        first, end = share(items, np.int64(part), parts)
+        first, end = share(items, signed(part), parts)
         for item in range(first, end):
             a, b = at(source, item * source_stride), at(target, item * target_stride)
             for square in range(len(here)):

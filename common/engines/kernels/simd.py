@@ -1,9 +1,11 @@
 """Vectors of fp32 for Numba kernels. LLVM maps them onto the registers that this CPU has.
 
-Nothing here checks bounds: an index counts elements from a raw pointer.
+Nothing here checks bounds: an index counts elements from a raw pointer. NumPy has no bf16, so int16
+stands for it, and int32 for a word that holds two.
 """
 
 import hashlib
+import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,29 +14,33 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from ....files import cache_folder
+from ...files import cache_folder
 
-# Two registers, so that the six sums of a product's tile keep both multipliers busy.
-LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+_FEATURES = binding.get_host_cpu_features()
+# Several registers, so that the six sums of a product's tile keep both multipliers busy.
+LANES = 64 if _FEATURES.get("avx512f") else 16
+_NATIVE_BFLOAT16 = _FEATURES.get("avx512bf16")
+_REGISTER = 16
 SQUARE = 8  # the side of what `transpose` moves
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INT = ir.IntType(32)
+_INT, _HALF = ir.IntType(32), ir.IntType(16)
 _WORDS = ir.VectorType(_INT, LANES)
 
 # Numba notices a change to a kernel's own file, but not to those that it calls into.
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 numba.config.CACHE_DIR = str(
     cache_folder() / f"kernels-{hashlib.sha256(_sources).hexdigest()[:16]}"
 )
 
 Vector = Any
 Pointer = Any
+signed: Any = np.int64  # prange counts unsigned, which mixes with signed numbers into floats
+_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -44,7 +50,7 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Its `prange` runs on the threads that PyTorch uses."""
+    """Its `prange` runs on OpenMP's threads, as the framework does."""
     compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder is writable
         compiled.enable_caching()
@@ -53,13 +59,16 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 def use_threads(count: int) -> None:
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)  # starting Numba's threads resets OpenMP's count
 
 
-def flat(tensor: torch.Tensor) -> np.ndarray:
-    """The memory of a contiguous tensor. NumPy has no bf16, so int16 stands for it."""
-    row = tensor.detach().view(-1)
-    return (row.view(torch.int16) if row.dtype == torch.bfloat16 else row).numpy()
+threads = numba.get_num_threads
+
+
+def empty(*shape: int) -> np.ndarray:
+    """On a cache line's boundary, which NumPy does not see to."""
+    size = math.prod(shape)
+    memory = np.empty(size + LANES, np.float32)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -89,7 +98,10 @@ def operation(gives_vector: bool) -> Callable[[Callable[..., Any]], Callable[...
     return define
 
 
-def _pointer(context: Any, array: Any, index: Any) -> Any:
+@_intrinsic
+def at(context: Any, array: Any, index: Any) -> Any:
+    """Points to that element of an array, or from a pointer."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         is_array = isinstance(array, types.Array)
         start = (
@@ -100,7 +112,22 @@ def _pointer(context: Any, array: Any, index: Any) -> Any:
     return types.CPointer(array.dtype)(array, types.int64), generate
 
 
-at = intrinsic(_pointer)  # at(array or pointer, index) points to that element
+@_intrinsic
+def words(context: Any, pointer: Any) -> Any:
+    """The same address, as a pointer to words."""
+    kind = types.CPointer(types.int32) if pointer.dtype == types.int16 else pointer
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(kind))
+
+    return kind(pointer), generate
+
+
+@_intrinsic
+def per_line(context: Any, pointer: Any) -> Any:
+    """How many of its elements fill a cache line."""
+    count = 512 // pointer.dtype.bitwidth
+    return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, count)
 
 
 def _vector_at(builder: Any, pointer: Any, index: Any, lanes: int = LANES) -> Any:
@@ -112,16 +139,46 @@ def _shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(places))(places))
 
 
+def _by_register(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
+    """Calls an AVX-512 bf16 instruction on each register of the vectors, and joins the results."""
+    outputs = []
+    for first in range(0, LANES, _REGISTER):
+        parts = [_shuffle(builder, v, v, [*range(first, first + _REGISTER)]) for v in vectors]
+        kind = ir.FunctionType(ir.VectorType(result, _REGISTER), [part.type for part in parts])
+        name_in_llvm = f"llvm.x86.avx512bf16.{name}.512"
+        function = cgutils.get_or_insert_function(builder.module, kind, name_in_llvm)
+        outputs.append(builder.call(function, parts))
+    while len(outputs) > 1:
+        both = [*range(2 * outputs[0].type.count)]
+        outputs = [*outputs[2:], _shuffle(builder, outputs[0], outputs[1], both)]
+    return outputs[0]
+
+
+def _widened(builder: Any, pointer: Any) -> Any:
+    halves = builder.load(_vector_at(builder, pointer, _INT(0)), align=1)
+    return builder.zext(halves, _WORDS)
+
+
+def _splat(builder: Any, number: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, _INT(0))
+    return _shuffle(builder, single, single, [0] * LANES)
+
+
 def emit_load(builder: Any, pointer: Any, index: Any) -> Any:
-    stored = builder.load(_vector_at(builder, pointer, index), align=1)
-    if stored.type == FLOATS:
-        return stored
-    return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _WORDS(16)), FLOATS)
+    if pointer.type.pointee == _HALF:
+        bits = builder.shl(_widened(builder, builder.gep(pointer, [index])), _WORDS(16))
+    else:
+        bits = builder.load(_vector_at(builder, pointer, index), align=1)
+    return builder.bitcast(bits, FLOATS)
 
 
 def emit_store(builder: Any, pointer: Any, index: Any, value: Any) -> None:
     target = _vector_at(builder, pointer, index)
-    if target.type.pointee != FLOATS:  # bf16, rounded to nearest even
+    if pointer.type.pointee != _HALF:
+        value = builder.bitcast(value, target.type.pointee)
+    elif _NATIVE_BFLOAT16:
+        value = _by_register(builder, "cvtneps2bf16", _HALF, value)
+    else:  # rounded to nearest even
         bits = builder.bitcast(value, _WORDS)
         odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
         rounded = builder.add(bits, builder.add(odd, _WORDS(0x7FFF)))
@@ -141,10 +198,32 @@ fma = operation(True)(emit_fma)
 
 @operation(True)
 def splat(builder: Any, number: Any) -> Any:
-    if isinstance(number.type, ir.IntType):
-        number = builder.sitofp(number, ir.FloatType())
-    single = builder.insert_element(FLOATS(None), number, _INT(0))
-    return _shuffle(builder, single, single, [0] * LANES)
+    is_whole = isinstance(number.type, ir.IntType)
+    return _splat(builder, builder.sitofp(number, ir.FloatType()) if is_whole else number)
+
+
+@operation(True)
+def load_words(builder: Any, first: Any, second: Any) -> Any:
+    """In bf16, each word pairs an element of both rows. In fp32 the first row fills them."""
+    if first.type.pointee != _HALF:
+        return emit_load(builder, first, _INT(0))
+    high = builder.shl(_widened(builder, second), _WORDS(16))
+    return builder.bitcast(builder.or_(_widened(builder, first), high), FLOATS)
+
+
+@operation(True)
+def multiply_add(builder: Any, pointer: Any, index: Any, vector: Any, sums: Any) -> Any:
+    """Adds one word times each word of the vector. For pairs, that is their dot product."""
+    word = _splat(builder, builder.load(builder.gep(pointer, [index]), align=1))
+    if word.type == FLOATS:
+        return emit_fma(builder, word, vector, sums)
+    pairs = word, builder.bitcast(vector, _WORDS)
+    if _NATIVE_BFLOAT16:
+        return _by_register(builder, "dpbf16ps", ir.FloatType(), sums, *pairs)
+    for pick, operand in ((builder.shl, 16), (builder.and_, -1 << 16)):
+        halves = (builder.bitcast(pick(each, _WORDS(operand)), FLOATS) for each in pairs)
+        sums = emit_fma(builder, next(halves), next(halves), sums)
+    return sums
 
 
 @operation(True)

@@ -1,0 +1,25 @@
+"""What `--recipe` stands for. docs/fast.md has the measurements behind each entry."""
+
+from typing import Any
+
+FAST: dict[str, Any] = {
+    "optimizer": "muon",
+    "lr": 2.0,
+    "lars_eta": 0.02,
+    "mom": 0.9,
+    "wd": 2e-4,
+    "warmup_epochs": 0.25,
+    "lr_step_epochs": "linear",
+    "zero_gamma": True,
+    "first_size": 0.5,
+    "min_random_area": 0.5,
+    "alternate_flips": True,
+}
+
+
+def with_recipe(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """The lower layer of settings, as a recipe that the upper one newly names leaves it."""
+    recipe = above.get("recipe")
+    if recipe in (None, below.get("recipe", "closed")):
+        return below
+    return below | FAST if recipe == "fast" else {n: v for n, v in below.items() if n not in FAST}
