@@ -1,21 +1,19 @@
 """The stages of scripts/gpu_check.sh. `--device cpu` rehearses them without a GPU."""
 
 import argparse
-import dataclasses
-import statistics
 import sys
 import tempfile
-import time
 
 import numpy as np
 
+from benchmarks.step_speed import compare
 from common.cli import main as rn50
 from common.cluster import Cluster
 from common.config import TrainSettings
 from common.data.batches import made_up_batch
 from common.data.pillow_decoder import PillowDecoder
 from common.resnet import Network
-from common.startup import Rig
+from common.startup import WARM_UP_STEPS, Rig
 
 # Shallow, since the gradient of the whole untrained network is too chaotic to compare.
 SHALLOW = Network(16, ((16, 1, 1), (32, 1, 2)))
@@ -46,7 +44,11 @@ def relative_error(found, expected):
 def one_step(options, **overrides):
     _, engine, batch = start(options, SHALLOW, batch_size=32, image_shape="64", **overrides)
     logits, before = engine.logits(batch[0]), engine.state(SHALLOW.parameters)
-    engine.train_step(*batch, lr=1.0)
+    start_state = engine.state()
+    for _ in range(WARM_UP_STEPS + 1):  # so that the step compared is a replay of the CUDA graph
+        engine.take_totals()
+        engine.load_state(start_state)
+        engine.train_step(*batch, lr=1.0)
     change = [(value - before[name]).ravel() for name, value in engine.state(before).items()]
     results = {
         "logits": logits,
@@ -58,8 +60,9 @@ def one_step(options, **overrides):
 
 def agreement(options):
     passed = decoders_agree(options)
-    for optimizer, dtype in [("adamw", "float32"), *(("lars", dtype) for dtype in TOLERANCES)]:
-        if (options.engine, dtype) == ("mxnet", "bfloat16"):
+    cases = [("adamw", "float32"), ("muon", "float32"), *(("lars", each) for each in TOLERANCES)]
+    for optimizer, dtype in cases:
+        if options.engine == "mxnet" and (dtype == "bfloat16" or optimizer == "muon"):
             continue
         # A large epsilon keeps AdamW's first step from being the gradient's bare sign.
         update = {"optimizer": optimizer, "adam_epsilon": 1.0, "compile": False}
@@ -105,43 +108,26 @@ def training(options):
         )
 
 
-def speed(options):
-    for compiled in (False, True) if options.engine == "torch" else (False,):
-        rig, engine, batch = start(options, Network(1000), compile=compiled)
-        started = time.perf_counter()
-        for _ in range(3):
-            engine.train_step(*batch, lr=0.01)
-        engine.take_totals()
-        warm_up = time.perf_counter() - started
-        rates = []
-        for _ in range(3):
-            started = time.perf_counter()
-            for _ in range(options.steps):
-                engine.train_step(*batch, lr=0.01)
-            totals = engine.take_totals()
-            rates.append(options.steps * rig.batch_size / (time.perf_counter() - started))
-        print(
-            f"{statistics.median(rates):,.0f} images/s ({min(rates):,.0f} to {max(rates):,.0f}) on "
-            f"{rig.placement.device_name}: {engine.description}, batch {rig.batch_size}, made-up "
-            f"images from host memory, warm-up {warm_up:.0f} s, {dataclasses.asdict(totals)}",
-            flush=True,
-        )
-        if not np.isfinite(totals.loss) or not (
-            compiled or np.isfinite(engine.logits(batch[0])).all()
-        ):
-            return False
-        del engine
+def speed(options, peers=("torch-compile", "torch-eager")):
+    """One peer at a time, as a GPU has no room for them all."""
+    case = {"size": int(options.image_shape), "batch": options.batch_size, "evaluate": False}
+    for peer in peers:
+        names = [f"rn50-{options.engine}", peer, "ceiling"]
+        compare(argparse.Namespace(contenders=names, device=options.device, rounds=3, **case))
     return True
 
 
+def autotuned(options):
+    return speed(options, ["torch-max-autotune"])
+
+
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (agreement, training, speed)}
+    stages = {stage.__name__: stage for stage in (agreement, training, speed, autotuned)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=stages)
     parser.add_argument("--engine", default="torch", choices=["torch", "mxnet"])
     parser.add_argument("--device", default="gpu", choices=["gpu", "cpu"])
     parser.add_argument("--batch-size", type=int, default=400)
     parser.add_argument("--image-shape", default="224")
-    parser.add_argument("--steps", type=int, default=20, help="steps in each of three timings")
     arguments = parser.parse_args()
     sys.exit(not stages[arguments.stage](arguments))

@@ -11,8 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def python(*words, **options):
-    command = [sys.executable, *map(str, words)]
+def python(*words, launcher=(), **options):
+    command = [*launcher, sys.executable, *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, **options)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
@@ -41,19 +41,19 @@ def report(figures, unit, peer):
     for name, values in figures.items():
         ratios = [ours / theirs for ours, theirs in zip(values, figures[peer], strict=True)]
         print(
-            f"{name:<36}{statistics.median(values):>9,.0f} {unit} "
-            f"({min(values):,.0f} to {max(values):,.0f})  {statistics.median(ratios):.2f}x"
+            f"{name:<36}{statistics.median(values):>9,.1f} {unit} "
+            f"({min(values):,.1f} to {max(values):,.1f})  {statistics.median(ratios):.2f}x"
         )
 
 
-def class_folders(images, root, copies):
+def class_folders(images, root, copies, limit=None):
     """`copies` of every JPEG below `images`, spread over ten classes. Returns how many."""
     files = [f for f in sorted(images.rglob("*")) if f.suffix.lower() in (".jpeg", ".jpg")] * copies
-    for index, file in enumerate(files):
+    for index, file in enumerate(files[:limit]):
         target = root / f"class{index % 10}" / f"{index}.JPEG"
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
-    return len(files)
+    return len(files[:limit])
 
 
 def im2rec(prefix, folder, threads):

@@ -134,7 +134,7 @@ def serve(name, case, replies):
         wait()
         seconds = (time.perf_counter() - started) / steps * (calls_a_step or [1])[0]
         memory = hardware.peak_memory_mb()
-        if case.device == "gpu":
+        if case.device == "gpu" and "torch" in sys.modules:
             memory = sys.modules["torch"].cuda.max_memory_reserved() >> 20
         print(json.dumps([case.batch / seconds, memory]), file=replies, flush=True)
 

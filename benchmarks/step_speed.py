@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from benchmarks.harness import ROOT, interleave
 from benchmarks.step_contenders import CONTENDERS
 
-ON_A_GPU = ["rn50-torch", "torch-eager", "torch-compile", "torch-max-autotune", "ceiling"]
+ON_A_GPU = ["rn50-torch", "torch-compile", "ceiling"]
 ON_A_CPU = [name for name in CONTENDERS if name != "torch-max-autotune"]
 
 
@@ -69,13 +69,14 @@ def compare(options):
             cells.append(f"{statistics.median(rates) / max(figures['ceiling']):.0%} of the ceiling")
         print(
             f"{contender.name:<19}{statistics.median(rates):>8,.2f} images/s "
-            f"({min(rates):,.2f} to {max(rates):,.2f})  {contender.memory:,} MB  {'  '.join(cells)}"
+            f"({min(rates):,.2f} to {max(rates):,.2f})  {contender.memory:,} MB  {'  '.join(cells)}",
+            flush=True,
         )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", help=f"default: all of {', '.join(CONTENDERS)}")
+    parser.add_argument("contenders", nargs="*", help=f"any of {', '.join(CONTENDERS)}")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])

@@ -250,12 +250,17 @@ class RecipeSettings(Settings):
     zero_gamma: bool = option(False, "start the last BN scale of each block at 0")
     first_size: float = option(1.0, "share of --image-shape to start training at", above=0, most=1)
     last_size: float = option(1.0, "share of it to finish training at", above=0, most=1)
+    shallow_share: float = option(
+        0.0, "share of the run in which only each stage's first block trains", least=0, below=1
+    )
     alternate_flips: bool = option(False, "flip each image in every second epoch")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.first_size > self.last_size:
             raise InputError("--first-size is larger than --last-size")
+        if self.shallow_share and not self.zero_gamma:
+            raise InputError("--shallow-share needs --zero-gamma, which makes a block do nothing")
 
 
 @dataclass(frozen=True, kw_only=True)

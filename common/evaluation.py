@@ -10,7 +10,7 @@ from .cluster import Cluster
 from .data.dataset import Dataset
 from .data.loader import Decoder, Loader
 from .data.sampler import Sampler
-from .engines.protocol import Engine
+from .engines.protocol import Learner
 from .resnet import Network, pack_statistics, unpack_statistics
 
 
@@ -39,7 +39,7 @@ class Evaluator:
         self.batches, self._cluster = len(plans), cluster
         self._loader = Loader(data, itertools.cycle(plans), decoder.decode, depth)
 
-    def score(self, engine: Engine, on_batch: Callable[[], None] = lambda: None) -> Score:
+    def score(self, engine: Learner, on_batch: Callable[[], None] = lambda: None) -> Score:
         """Collective."""
         counts = np.zeros(3, np.int64)
         with self._cluster.agreement():
@@ -61,7 +61,7 @@ def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int
     return int((places < 1).sum()), int((places < 5).sum()), len(labels)
 
 
-def average_statistics(engine: Engine, network: Network, cluster: Cluster) -> None:
+def average_statistics(engine: Learner, network: Network, cluster: Cluster) -> None:
     """Each rank saw other images, and all must evaluate one model. Collective."""
     if cluster.size > 1:
         mean = cluster.mean(pack_statistics(engine.state(network.statistics)))

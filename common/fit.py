@@ -1,5 +1,6 @@
 """The driver: assembles data, model, checkpoints and logs around the loop, and runs the clock."""
 
+import math
 from contextlib import closing
 from typing import Any
 
@@ -11,18 +12,19 @@ from .data.dataset import Dataset
 from .data.loader import Loader
 from .data.sampler import Sampler
 from .data.sources import open_dataset
-from .engines.protocol import Engine
+from .engines.protocol import Engine, Learner
 from .errors import InputError
 from .evaluation import Evaluator
 from .files import write_whole
 from .flags import to_entries
+from .growth import Growing, can_stay_shallow
 from .loop import Loop
 from .resnet import Network, State
 from .results.folder import CHECKPOINTS, MODEL
 from .results.recorder import Recorder
 from .results.rules import DataFacts
 from .saver import Saver, restore
-from .schedule import training_sides
+from .schedule import training_phases, training_sides
 from .startup import Rig
 from .watchdog import Watchdog
 from .weights import Weights, to_safetensors
@@ -39,9 +41,15 @@ def fit(
     cluster, seed, say = rig.cluster, settings.seed, recorder.terminal.say
     assert seed is not None
 
-    def build(network: Network) -> Engine:
+    def build(network: Network, warm_up: bool) -> list[Engine]:
+        """The whole network's engine comes last."""
         state = cluster.from_root(lambda: network.initial_state(seed, settings.zero_gamma))
-        return rig.engine(network, state, settings)
+        engines = []
+        for part, part_sides in training_phases(settings, network):
+            engines.append(rig.engine(part, {name: state[name] for name in part.tensors}, settings))
+            if warm_up:
+                rig.warm_up(engines[-1], train_decoder, val_decoder, part_sides)
+        return engines
 
     def open_data() -> tuple[Dataset, Dataset, DataFacts, dict[str, dict[str, Any]]]:
         train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
@@ -61,10 +69,9 @@ def fit(
     recorder.log.start("init_start")
     rig.import_framework()
     train_decoder, val_decoder = rig.decoder(), rig.decoder()
-    engine, sides = None, training_sides(settings)
+    engines, sides = [], training_sides(settings)
     if settings.num_classes:
-        engine = build(Network(settings.num_classes))
-        rig.warm_up(engine, train_decoder, val_decoder, sides)
+        engines = build(Network(settings.num_classes), warm_up=True)
     else:
         rig.compile_kernels(Network(2))
     cluster.barrier()
@@ -87,7 +94,13 @@ def fit(
         closing(Evaluator(val, val_decoder, rig.batch_size, depth, cluster)) as evaluator,
         closing(Saver(settings, checkpoints, cluster, describe, recorder.saved)) as saver,
     ):
-        engine = engine or build(network)
+        engines = engines or build(network, warm_up=False)
+        engine: Learner = engines.pop()
+        total_steps = settings.num_epochs * sampler.steps_per_epoch
+        shallow_steps = math.ceil(settings.shallow_share * total_steps) - step
+        if shallow_steps >= 0 and engines and (not start or can_stay_shallow(network, start.state)):
+            engine = Growing(engines[0], engine, shallow_steps)
+        engines.clear()
         if start:
             restore(engine, start.state, network, cluster)
             start.state.clear()  # hundreds of megabytes

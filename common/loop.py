@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .config import TrainSettings
 from .data.loader import Loader
-from .engines.protocol import Engine
+from .engines.protocol import Learner
 from .errors import Stopped
 from .evaluation import Evaluator, average_statistics
 from .meter import Meter
@@ -25,7 +25,7 @@ _PATIENT_STEPS = 3
 class Loop:
     settings: TrainSettings
     rig: Rig
-    engine: Engine
+    engine: Learner
     network: Network
     loader: Loader
     evaluator: Evaluator

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .cluster import Cluster
-from .engines.protocol import Engine
+from .engines.protocol import Learner
 from .errors import diverged
 
 # By then the loss scale has fallen from its ceiling to its floor, and no scale can help.
@@ -34,7 +34,7 @@ class EpochTimes:
 
 
 class Meter:
-    def __init__(self, engine: Engine, cluster: Cluster, global_batch: int) -> None:
+    def __init__(self, engine: Learner, cluster: Cluster, global_batch: int) -> None:
         self._engine, self._cluster, self._global_batch = engine, cluster, global_batch
         self._skipped_in_a_row = 0
         self.start_epoch(0, 0.0)

@@ -11,6 +11,7 @@ FAST: dict[str, Any] = {
     "warmup_epochs": 0.25,
     "lr_step_epochs": "linear",
     "zero_gamma": True,
+    "shallow_share": 0.8,
     "first_size": 0.5,
     "min_random_area": 0.5,
     "alternate_flips": True,

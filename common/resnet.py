@@ -74,6 +74,11 @@ class Network:
         return [self.stem, *filter(None, parts)]
 
     @property
+    def first_blocks(self) -> "Network":
+        """With one block a stage. Its tensors keep their names."""
+        return Network(self.classes, tuple((width, 1, stride) for width, _, stride in self.stages))
+
+    @property
     def late_blocks(self) -> list[Block]:
         """The later half of the stages: 94% of the weights, and half of the backward pass."""
         return self.blocks[sum(count for _, count, _ in self.stages[: len(self.stages) // 2]) :]

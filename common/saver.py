@@ -13,7 +13,7 @@ import numpy as np
 from .checkpoint import Checkpoint, save_checkpoint
 from .cluster import Cluster
 from .config import ResilienceSettings
-from .engines.protocol import Engine
+from .engines.protocol import Learner
 from .errors import diverged
 from .resnet import Network, State, pack_statistics, unpack_statistics
 
@@ -69,7 +69,7 @@ class Saver:
         stop, due = self._cluster.any(self.signalled, due or failed)
         return stop, due
 
-    def save(self, step: int, engine: Engine, network: Network) -> None:
+    def save(self, step: int, engine: Learner, network: Network) -> None:
         if not self._settings.keep_checkpoints:
             return
         started = time.monotonic()
@@ -101,7 +101,7 @@ class Saver:
         self._on_saved(checkpoint.step, paused_seconds, time.monotonic() - started)
 
 
-def restore(engine: Engine, state: State, network: Network, cluster: Cluster) -> None:
+def restore(engine: Learner, state: State, network: Network, cluster: Cluster) -> None:
     state = dict(state)
     each = state.pop(_RANK_STATISTICS)
     if len(each) == cluster.size:

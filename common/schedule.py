@@ -3,6 +3,7 @@
 import math
 
 from .config import DECAY_POWERS, TrainSettings
+from .resnet import Network
 
 # For each fifth of a run, how far images have grown from their first size to their last.
 _GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
@@ -30,6 +31,14 @@ def training_sides(settings: TrainSettings) -> list[int]:
         return full if math.isclose(share, 1) else min(rounded, full)
 
     return [side(first + (last - first) * grown) for grown in _GROWTH]
+
+
+def training_phases(settings: TrainSettings, network: Network) -> list[tuple[Network, list[int]]]:
+    """Each network that a run trains, with the image sizes that it meets."""
+    sides = training_sides(settings)
+    edge = settings.shallow_share * len(sides)
+    shallow = [(network.first_blocks, sides[: math.ceil(edge)])] if edge else []
+    return [*shallow, (network, sides[math.floor(edge) :])]
 
 
 def evaluation_epochs(settings: TrainSettings) -> range:

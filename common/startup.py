@@ -11,7 +11,7 @@ from .data.batches import made_up_batch
 from .data.loader import Decoder, choose_decoder, make_decoder
 from .data.locations import Location
 from .engines.choice import Machine, import_engine, place
-from .engines.protocol import Engine, Job, Placement
+from .engines.protocol import Engine, Job, Learner, Placement
 from .errors import InputError
 from .resnet import Network, State
 
@@ -98,7 +98,7 @@ class Rig:
             engine.train_step(np.zeros(job.image_shape, np.uint8), np.zeros(8, np.int32), lr=1.0)
             engine.take_totals()
 
-    def describe(self, engine: Engine, decoder: Decoder | None = None) -> str:
+    def describe(self, engine: Learner, decoder: Decoder | None = None) -> str:
         placement = self.placement
         return (
             f"Engine {placement.engine}: {engine.description}; {self.cluster.size} rank(s) of "

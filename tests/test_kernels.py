@@ -5,9 +5,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from common.engines.kernels import pooling
+from common.engines.kernels.convolutions import Convolutions
+from common.engines.kernels.norms import Normed
 from common.engines.kernels.simd import use_threads
-from common.engines.torch.cpu import convolutions, pooling
-from common.engines.torch.cpu.norms import Normed
+from common.engines.torch.kernel_trunk import OneDnnConvolutions, as_array, as_tensor
 from common.resnet import BN_EPSILON, PIXEL_MEAN, PIXEL_STD, ConvNorm, Network
 from tests.support import make_engine, random_batch, relative_error
 
@@ -31,14 +33,18 @@ def exact(tensor):
 def assert_near(found, expected, dtype):
     if expected.dim() == 4:
         expected = expected.permute(0, 2, 3, 1)
-    error = relative_error(torch.as_tensor(found).double(), expected.detach().numpy())
+    error = relative_error(as_tensor(found).double(), expected.detach().numpy())
     assert error < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("add", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "left"),
-    [(torch.float32, []), (torch.bfloat16, []), (torch.bfloat16, [torch.bfloat16])],
+    ("dtype", "kind"),
+    [
+        (torch.float32, Convolutions),
+        (torch.bfloat16, Convolutions),
+        (torch.bfloat16, OneDnnConvolutions),
+    ],
 )
 @pytest.mark.parametrize(
     ("inputs", "outputs", "kernel", "stride", "batch", "side"),
@@ -55,8 +61,7 @@ def assert_near(found, expected, dtype):
         (3, 64, 7, 2, 2, 32),
     ],
 )
-def test_convolution(monkeypatch, inputs, outputs, kernel, stride, batch, side, dtype, left, add):
-    monkeypatch.setattr(convolutions, "LEFT_TO_ONEDNN", left)
+def test_convolution(inputs, outputs, kernel, stride, batch, side, dtype, kind, add):
     unit, shape = ConvNorm("", "", inputs, outputs, kernel, stride), (batch, side, side, inputs)
     x = torch.randn(shape).to(dtype)
     wide_x = exact(x)
@@ -66,16 +71,18 @@ def test_convolution(monkeypatch, inputs, outputs, kernel, stride, batch, side, 
     weight = torch.randn(outputs, kernel, kernel, inputs).to(dtype)
     wide_weight = exact(weight)
     expected = functional.conv2d(wide_x, wide_weight, None, stride, unit.padding)
-    found = convolutions.forward(unit, x, weight)
+    found = kind().forward(unit, as_array(x), as_array(weight))
     assert_near(found, expected, dtype)
 
-    gradient, sums = torch.randn_like(found), torch.randn(weight.shape)
+    gradient, sums = torch.randn(found.shape).to(dtype), torch.randn(weight.shape)
     into = torch.randn(shape).to(dtype) if add else None
     if add:
         wide_x.grad, wide_weight.grad = exact(into).detach(), exact(sums).detach()
     expected.backward(exact(gradient))
-    found = convolutions.backward(unit, x, weight, gradient, sums, add, into)
-    assert_near(sums, wide_weight.grad, dtype)
+    found = kind().backward(
+        unit, *map(as_array, (x, weight, gradient, sums)), add, as_array(into) if add else None
+    )
+    assert_near(sums.numpy(), wide_weight.grad, dtype)
     if not is_stem:
         assert_near(found, wide_x.grad, dtype)
 
@@ -86,7 +93,7 @@ def normed_both_ways(dtype, side):
     gamma, beta, mean, variance = (torch.tensor(part).double() for part in parts)
     leaves = exact(z), gamma.requires_grad_(), beta.requires_grad_()
     expected = functional.batch_norm(leaves[0], mean, variance, *leaves[1:], True, 0.1, BN_EPSILON)
-    normed = Normed.of(z, parts, training=True)
+    normed = Normed.of(as_array(z), parts, training=True)
     assert_near(np.stack(parts[2:]), torch.stack((mean, variance)), torch.float32)
     return normed, expected, leaves
 
@@ -101,17 +108,19 @@ def assert_gradients(normed, found, leaves, dtype):
 def test_norm_with_its_add_and_relu(dtype, shortcut):
     (normed, expected, leaves), other = normed_both_ways(dtype, 9), None
     if shortcut == "plain":
-        other = torch.randn_like(normed.z)
-        expected = expected + exact(other)
+        other = torch.randn(normed.z.shape).to(dtype)
+        expected, other = expected + exact(other), as_array(other)
     elif shortcut == "normed":
         other, added, _ = normed_both_ways(dtype, 9)
         expected = expected + added
-    found = normed.activate(torch.empty_like(normed.z), other)
+    found = normed.activate(np.empty_like(normed.z), other)
     assert_near(found, expected.relu(), dtype)
-    gradient = torch.randn_like(found)
+    gradient = torch.randn(found.shape).to(dtype)
     expected.relu().backward(exact(gradient))
     gate = None if other is None else found
-    assert_gradients(normed, normed.backward(gradient, gate, own_relu=gate is None), leaves, dtype)
+    assert_gradients(
+        normed, normed.backward(as_array(gradient), gate, own_relu=gate is None), leaves, dtype
+    )
 
 
 @DTYPES
@@ -121,9 +130,9 @@ def test_norm_with_its_relu_and_pool(dtype, side):
     expected = functional.max_pool2d(expected.relu(), 3, 2, 1)
     found, choices = pooling.pool(normed)
     assert_near(found, expected, dtype)
-    gradient = torch.randn_like(found)
+    gradient = torch.randn(found.shape).to(dtype)
     expected.backward(exact(gradient))
-    unpooled = pooling.unpool(gradient, choices, normed.z)
+    unpooled = pooling.unpool(as_array(gradient), choices, normed.z)
     assert_gradients(normed, normed.backward(unpooled, None, own_relu=False), leaves, dtype)
 
 
@@ -139,7 +148,7 @@ def one_step(name, **options):
 
 
 def test_fused_step_is_the_plain_step(engine_name):
-    plain_way, plain_loss, plain_logits, plain = one_step(engine_name)
+    plain_way, plain_loss, plain_logits, plain = one_step("torch")
     way, loss, logits, state = one_step(engine_name, fused=True)
     assert "kernels" in way and "kernels" not in plain_way
     assert loss == pytest.approx(plain_loss, rel=1e-5)

@@ -99,3 +99,18 @@ def test_a_bn_group_trains_as_one_batch_and_bound_ranks_share_no_core(tmp_path):
         assert np.allclose(ranks[1][name], expected, rtol=1e-3, atol=1e-5), name
     if len({core_of(cpu) for cpu in os.sched_getaffinity(0)}) > 1:
         assert not set(ranks[0]["cpus"]) & set(ranks[1]["cpus"])
+
+
+@pytest.mark.parametrize("part", ["step", "allreduce"])
+def test_bench_gives_a_rate_and_a_trace(engine_name, part, tmp_path):
+    flags = ["--engine", engine_name, "--device=cpu", "--dtype=float32", "--fused=false"]
+    flags += ["--image-shape=16", "--batch-size=2", "--num-classes=10", "--seconds=0.01"]
+    done = rn50("bench", part, *flags, "--json", "--profile", tmp_path / "trace.json", ranks=2)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    seconds = result["seconds"]["median"]
+    if part == "step":
+        assert result["images_per_second"] == pytest.approx(4 / seconds)
+    else:  # 23,528,522 parameters in fp32
+        assert result["gigabytes_per_second"] == pytest.approx(0.0941 / seconds, rel=0.002)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

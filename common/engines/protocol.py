@@ -70,7 +70,9 @@ class Totals:
     forward_seconds: float = field(compare=False)
 
 
-class Engine(Protocol):
+class Learner(Protocol):
+    """What the loop needs of an engine."""
+
     description: str
 
     def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
@@ -90,6 +92,8 @@ class Engine(Protocol):
     def load_state(self, state: State) -> None:
         """Overwrite the named tensors and leave the rest."""
 
+
+class Engine(Learner, Protocol):
     def reduce_gradients(self) -> int:
         """Queue a step's allreduce alone, and return the bytes that each rank gives to it."""
 

@@ -1,1 +1,1 @@
-"""Convolutions for a CPU, in Numba on NumPy arrays, which both engines call."""
+"""The trunk for a CPU, as Numba kernels on NumPy arrays, which both engines call."""

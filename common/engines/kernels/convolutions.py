@@ -17,7 +17,31 @@ _LEVELS = ((np.arange(256)[:, None] - PIXEL_MEAN) / PIXEL_STD).astype(np.float32
 _BFLOAT16_LEVELS = ((_LEVELS.view(np.int32) + 0x8000) >> 16).astype(np.int16)
 
 
-class Convolution(Protocol):
+class Convolutions:
+    def forward(self, unit: ConvNorm, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        side = unit.output_side(x.shape[1])
+        out = empty(len(x), side, side, unit.outputs, dtype=weight.dtype)
+        _choose(unit, x).forward(x, weight, out)
+        return out
+
+    def backward(
+        self,
+        unit: ConvNorm,
+        x: np.ndarray,
+        weight: np.ndarray,
+        gradient: np.ndarray,
+        sums: np.ndarray,
+        add: bool,
+        into: np.ndarray | None,
+    ) -> np.ndarray:
+        """Writes or adds the weights' gradient to `sums`, and returns the input's. That is added to
+        `into`, or without one may take the memory of `x`. Pixels get no gradient."""
+        out = x if into is None else into
+        _choose(unit, x).backward(x, weight, gradient, sums, out, add, into is not None)
+        return out
+
+
+class _Method(Protocol):
     def forward(self, x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None: ...
 
     def backward(
@@ -33,13 +57,13 @@ class Convolution(Protocol):
         """The weights' gradient goes to `sums`, and the input's to `out`, which may be `x`."""
 
 
-def choose(unit: ConvNorm, x: np.ndarray) -> Convolution:
+def _choose(unit: ConvNorm, x: np.ndarray) -> _Method:
     nameless = replace(unit, conv="", norm="")  # the blocks of a stage share their tables
-    return _choose(nameless, len(x), x.shape[1], x.dtype == np.float32)
+    return _planned(nameless, len(x), x.shape[1], x.dtype == np.float32)
 
 
 @functools.lru_cache(maxsize=128)  # a few image sizes
-def _choose(unit: ConvNorm, batch: int, side: int, is_float32: bool) -> Convolution:
+def _planned(unit: ConvNorm, batch: int, side: int, is_float32: bool) -> _Method:
     if unit.inputs == len(PIXEL_MEAN):
         return _Stem(unit, batch, side)
     # Winograd's transforms would magnify bf16's rounding errors.

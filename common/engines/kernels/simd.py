@@ -32,7 +32,7 @@ _INT, _HALF = ir.IntType(32), ir.IntType(16)
 _WORDS = ir.VectorType(_INT, LANES)
 
 # Numba notices a change to a kernel's own file, but not to those that it calls into.
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 numba.config.CACHE_DIR = str(
     cache_folder() / f"kernels-{hashlib.sha256(_sources).hexdigest()[:16]}"
 )
@@ -64,11 +64,19 @@ def use_threads(count: int) -> None:
 threads = numba.get_num_threads
 
 
-def empty(*shape: int) -> np.ndarray:
+def empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
     """On a cache line's boundary, which NumPy does not see to."""
     size = math.prod(shape)
-    memory = np.empty(size + LANES, np.float32)
+    memory = np.empty(size + 64, dtype)
     return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
+
+
+def empty_like(array: np.ndarray) -> np.ndarray:
+    return empty(*array.shape, dtype=array.dtype)
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    return (array.astype(np.int32) << 16).view(np.float32) if array.dtype == np.int16 else array
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

@@ -1,8 +1,6 @@
 """Binds the symbol and runs it. Calls only queue work, so the host stays a step ahead."""
 
-import ctypes
 import time
-from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,6 +15,7 @@ from ...errors import InputError
 from ...resnet import PIXEL_MEAN, PIXEL_STD, State, is_matrix
 from ..protocol import Images, Job, Placement, Totals, shape_of
 from .allreduce import GradientAverager
+from .inlet import Inlet
 from .optimizer import Arrays, Optimizer, flat_views, keep_if
 from .symbol import Builder
 
@@ -35,9 +34,10 @@ class MxnetEngine:
         placement, network = job.placement, job.network
         on_gpu = placement.gpu is not None
         context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
-        builder = Builder(network, placement.dtype, on_gpu, placement.threads * job.uses_kernels)
+        builder = Builder(network, placement.dtype, on_gpu, has_trunk=not job.uses_kernels)
+        channels_last = builder.layout == "NHWC" or job.uses_kernels
         self._channels_last = {
-            n for n, s in network.parameters.items() if builder.is_channels_last(s)
+            name for name, shape in network.parameters.items() if channels_last and len(shape) == 4
         }
         self._weights = {
             name: nd.zeros(self._stored_shape(name, shape), context, placement.dtype)
@@ -46,12 +46,19 @@ class MxnetEngine:
             for name, shape in network.parameters.items()
         }
         self._context, self._labels = context, nd.zeros(job.batch_size, context)
-        self._inlet = cache(partial(_Inlet, labels=self._labels))
+        self._inlet = cache(
+            partial(Inlet, labels=self._labels, dtype="uint8" if builder.has_trunk else "float32")
+        )
         self._all_statistics, statistics = flat_views(network.statistics, self._labels)
         self._totals, self._step_sums = nd.zeros(3, context), nd.zeros(2, context)
         self._statistics_before: NDArray | None = None
         self._forward_seconds = 0.0
         self._state = self._weights | statistics
+        self._trunk = None
+        if job.uses_kernels:
+            from .kernel_trunk import KernelTrunk
+
+            self._trunk = KernelTrunk(job, self._weights | statistics)
         arguments = self._weights | {
             "pixel_mean": nd.array([[[PIXEL_MEAN]]], context),
             "pixel_std": nd.array([[[PIXEL_STD]]], context),
@@ -59,20 +66,24 @@ class MxnetEngine:
         self._averager = None
         self._trainers: dict[tuple[int, ...], mx.executor.Executor] = {}
         if job.update:
-            gradients = {name: weight.zeros_like() for name, weight in self._weights.items()}
+            self._gradients = gradients = {n: w.zeros_like() for n, w in self._weights.items()}
             self._optimizer = Optimizer(job.update, self._weights, gradients)
             self._state |= self._optimizer_state()
             extra = {"labels": self._labels, "loss_scale": self._optimizer.counters["loss_scale"]}
             loss = builder.loss(job.update.label_smoothing, job.batch_size * job.update.accumulate)
-            self._accumulated = list(gradients.values()) if job.update.accumulate > 1 else []
-            request = "add" if self._accumulated else "write"
+            self._accumulates = job.update.accumulate > 1
+            wanted = gradients | ({"images": self._trunk.gradient} if self._trunk else {})
+            requests = {
+                n: "add" if self._accumulates and n in gradients else "write" for n in wanted
+            }
             self._bind_trainer = lambda images, shared: loss.bind(
                 context,
                 arguments | extra | {"images": images},
-                gradients,
-                request,
+                wanted,
+                requests,
                 statistics,
-                shared_exec=shared,
+                None,
+                shared,
             )
             if job.cluster.size > 1:
                 self._averager = GradientAverager(list(gradients.values()), job.cluster, on_gpu)
@@ -84,15 +95,18 @@ class MxnetEngine:
         if builder.compute_dtype != precision:
             precision += f" weights with {builder.compute_dtype} arithmetic"
         self.description = ", ".join(
-            [f"MXNet {mx.__version__}", precision, builder.layout]
-            + (["rn50's 3x3 kernels"] if job.uses_kernels else [])
+            [
+                f"MXNet {mx.__version__}",
+                precision,
+                "fused kernels" if self._trunk else builder.layout,
+            ]
             + (["Horovod"] if self._averager else [])
         )
 
     def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
         self._state_changed()
         started = time.perf_counter()
-        trainer = self._trainer(self._inlet(shape_of(images)).feed(images, labels))
+        trainer = self._trainer(self._feed(images, labels))
         if self._optimizer.scaled and self._statistics_before is None:
             self._statistics_before = self._all_statistics.copy()
         _, loss = trainer.forward(is_train=True)
@@ -100,9 +114,15 @@ class MxnetEngine:
             loss.wait_to_read()
             self._forward_seconds = time.perf_counter() - started
         trainer.backward()
+        if self._trunk:
+            self._trunk.backward(self._gradients, self._accumulates)
         self._step_sums += nd.concat(loss, (self._labels >= 0).sum(), dim=0)
         if lr is not None:
             self._update(lr)
+
+    def _feed(self, images: Images, labels: np.ndarray | None = None) -> NDArray:
+        inputs = self._trunk.forward(images, labels is not None) if self._trunk else images
+        return self._inlet(shape_of(inputs)).feed(inputs, labels)
 
     def _trainer(self, images: NDArray) -> mx.executor.Executor:
         """One for each image size. They share the memory of the first."""
@@ -121,8 +141,8 @@ class MxnetEngine:
             self._statistics_before = None
         self._totals += nd.concat(self._step_sums, 1 - applied, dim=0)
         self._step_sums[:] = 0
-        if self._accumulated:
-            nd.reset_arrays(*self._accumulated, num_arrays=len(self._accumulated))
+        if self._accumulates:
+            nd.reset_arrays(*self._gradients.values(), num_arrays=len(self._gradients))
 
     def take_totals(self) -> Totals:
         nd.waitall()
@@ -132,7 +152,7 @@ class MxnetEngine:
         return totals
 
     def logits(self, images: Images) -> np.ndarray:
-        pixels = self._inlet(shape_of(images)).feed(images)
+        pixels = self._feed(images)
         self._predictor = self._predictor or self._bind_predictor(pixels)
         logits: np.ndarray = self._predictor.forward(is_train=False)[0].asnumpy()
         return logits
@@ -181,33 +201,3 @@ class MxnetEngine:
 
     def _stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (shape[0], *shape[2:], shape[1]) if name in self._channels_last else shape
-
-
-class _Inlet:
-    """The device memory that batches of one image size pass through."""
-
-    def __init__(self, shape: tuple[int, ...], labels: NDArray) -> None:
-        self._images, self._labels = nd.zeros(shape, labels.context, "uint8"), labels
-        # Filling a buffer waits for its last reader, so two take turns.
-        self._staging = deque((self._images.copy(), labels.copy()) for _ in range(2))
-
-    def feed(self, images: Images, labels: np.ndarray | None = None) -> NDArray:
-        self._staging.rotate()
-        staged_images, staged_labels = self._staging[0]
-        if isinstance(images, np.ndarray):
-            staged_images[:] = images
-        else:
-            images.copy_to_external(_writable_address(staged_images))
-        staged_images.copyto(self._images)
-        if labels is not None:
-            staged_labels[:] = labels
-            staged_labels.copyto(self._labels)
-        return self._images
-
-
-def _writable_address(array: NDArray) -> ctypes.c_void_p:
-    """MXNet's Python side offers neither the wait nor the address."""
-    address = ctypes.c_void_p()
-    mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))
-    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
-    return address

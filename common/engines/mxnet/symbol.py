@@ -13,14 +13,7 @@ class Builder:
     network: Network
     dtype: str
     on_gpu: bool
-    kernel_threads: int = 0  # above 0, the 3x3 convolutions are rn50's own
-
-    def is_channels_last(self, shape: tuple[int, ...]) -> bool:
-        """How a weight of this OIHW shape is stored."""
-        return len(shape) == 4 and (self.layout == "NHWC" or self._is_ours(shape[2]))
-
-    def _is_ours(self, kernel: int) -> bool:
-        return self.kernel_threads > 0 and kernel == 3
+    has_trunk: bool = True  # without, its `images` are pooled features
 
     @property
     def layout(self) -> str:
@@ -33,6 +26,8 @@ class Builder:
         return self.dtype if self.on_gpu else "float32"
 
     def logits(self) -> Symbol:
+        if not self.has_trunk:
+            return self._head(sym.var("images"))
         x = sym.cast(sym.var("images", dtype="uint8"), dtype="float32")
         x = sym.broadcast_div(sym.broadcast_sub(x, sym.var("pixel_mean")), sym.var("pixel_std"))
         return self.classify(_transposed(x, "NHWC", self.layout))
@@ -43,7 +38,9 @@ class Builder:
         x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
         for block in self.network.blocks:
             x = self._block(x, block)
-        x = sym.Pooling(x, (1, 1), "avg", global_pool=True, layout=self.layout)
+        return self._head(sym.Pooling(x, (1, 1), "avg", global_pool=True, layout=self.layout))
+
+    def _head(self, x: Symbol) -> Symbol:
         bias = self._cast(sym.var("fc.bias", dtype="float32"), "float32")
         x = sym.FullyConnected(x, self._matrix("fc.weight"), bias, num_hidden=self.network.classes)
         return sym.cast(x, dtype="float32")
@@ -78,15 +75,9 @@ class Builder:
         return sym.Activation(x, "relu") if relu else x
 
     def _convolution(self, x: Symbol, unit: ConvNorm) -> Symbol:
-        weight = self._matrix(f"{unit.conv}.weight")
-        if self._is_ours(unit.kernel):
-            from .kernel_convolution import convolution
-
-            x = convolution(_transposed(x, "NCHW", "NHWC"), weight, unit, self.kernel_threads)
-            return _transposed(x, "NHWC", "NCHW")
         return sym.Convolution(
             x,
-            weight,
+            self._matrix(f"{unit.conv}.weight"),
             kernel=(unit.kernel,) * 2,
             stride=(unit.stride,) * 2,
             pad=(unit.padding,) * 2,

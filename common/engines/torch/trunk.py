@@ -23,9 +23,9 @@ class Trunk(Protocol):
 
 def choose_trunk(job: Job, model: ResNet) -> Trunk:
     if job.uses_kernels:
-        from .cpu.trunk import FusedTrunk
+        from .kernel_trunk import KernelTrunk
 
-        return FusedTrunk(model, job.placement.threads)
+        return KernelTrunk(model, job.placement.threads)
     if not job.placement.compile:
         return PlainTrunk(model)
     # The collectives of a BN group are left outside the compiled graphs.

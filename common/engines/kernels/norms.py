@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from numba import prange
-from torch import Tensor
 
-from ....resnet import BN_DECAY, BN_EPSILON
-from ...kernels.simd import (
+from ...resnet import BN_DECAY, BN_EPSILON
+from .simd import (
     LANES,
     Pointer,
     Vector,
     add_to_doubles,
+    as_float32,
     at,
     fma,
     helper,
@@ -23,8 +23,7 @@ from ...kernels.simd import (
     threads,
     where_at_most,
 )
-from ...kernels.tiles import share
-from .memory import flat
+from .tiles import share
 
 _ROWS = 64  # summed in fp32 before they join the fp64 totals
 
@@ -33,54 +32,61 @@ _ROWS = 64  # summed in fp32 before they join the fp64 totals
 class Normed:
     """A convolution's output `z`, and the line that batch norm maps each channel by."""
 
-    z: Tensor
+    z: np.ndarray
     mean: np.ndarray
     inverse_deviation: np.ndarray
     line: np.ndarray  # (z - line[0]) * line[1] + line[2]
 
     @classmethod
-    def of(cls, z: Tensor, parts: list[np.ndarray], training: bool) -> "Normed":
+    def of(cls, z: np.ndarray, parts: list[np.ndarray], training: bool) -> "Normed":
         """`parts` are the norm's tensors, as in NORM_PARTS. Training moves the last two."""
         gamma, beta, running_mean, running_variance = parts
         mean, variance = running_mean, running_variance
         if training:
-            count, totals = z.numel() // len(gamma), _totals(z)
-            _moments(flat(z), totals)
+            count, totals = z.size // len(gamma), _totals(z)
+            _moments(z.ravel(), totals)
             offset, square = totals.sum(0) / count
-            mean, variance = z[0, 0, 0].float().numpy() + offset, np.maximum(square - offset**2, 0)
+            mean, variance = as_float32(z[0, 0, 0]) + offset, np.maximum(square - offset**2, 0)
             running_mean += (1 - BN_DECAY) * (mean - running_mean)
             unbiased = variance * count / max(count - 1, 1)
             running_variance += (1 - BN_DECAY) * (unbiased - running_variance)
         inverse = (variance + BN_EPSILON) ** -0.5
         return cls(z, mean, inverse, np.array([mean, gamma * inverse, beta], np.float32))
 
-    def activate(self, out: Tensor, shortcut: "Normed | Tensor | None" = None) -> Tensor:
+    def activate(
+        self, out: np.ndarray, shortcut: "Normed | np.ndarray | None" = None
+    ) -> np.ndarray:
         """out = relu(norm(z) + shortcut), which may be in place."""
         other, other_line = (
             (shortcut.z, shortcut.line)
             if isinstance(shortcut, Normed)
             else (shortcut, self.line[:0])
         )
-        others = flat(self.z)[:0] if other is None else flat(other)
-        _activate(flat(self.z), self.line, others, other_line, flat(out), threads())
+        others = self.z.ravel()[:0] if other is None else other.ravel()
+        _activate(self.z.ravel(), self.line, others, other_line, out.ravel(), threads())
         return out
 
-    def backward(self, gradient: Tensor, gate: Tensor | None, own_relu: bool) -> np.ndarray:
+    def backward(self, gradient: np.ndarray, gate: np.ndarray | None, own_relu: bool) -> np.ndarray:
         """Replaces z with its gradient, and returns those of gamma and beta. A `gate` is the output
         of a ReLU further on, by which `gradient` is first masked in place."""
-        z, totals = flat(self.z), _totals(self.z)
+        z, totals = self.z.ravel(), _totals(self.z)
         _gradient_sums(
-            z, self.line, own_relu, flat(gradient), z[:0] if gate is None else flat(gate), totals
+            z,
+            self.line,
+            own_relu,
+            gradient.ravel(),
+            z[:0] if gate is None else gate.ravel(),
+            totals,
         )
         (total, product), count = totals.sum(0), len(z) // len(self.mean)
         slopes = np.array([total, product * self.inverse_deviation**2]) * (self.line[1] / -count)
         _input_gradient(
-            z, self.line, own_relu, flat(gradient), slopes.astype(np.float32), len(totals)
+            z, self.line, own_relu, gradient.ravel(), slopes.astype(np.float32), len(totals)
         )
         return np.array([product * self.inverse_deviation, total], np.float32)
 
 
-def _totals(z: Tensor) -> np.ndarray:
+def _totals(z: np.ndarray) -> np.ndarray:
     return np.zeros((threads(), 2, z.shape[-1]))
 
 

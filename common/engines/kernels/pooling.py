@@ -1,28 +1,25 @@
 """The stem's batch norm, ReLU and 3x3 max pool of stride 2, in one pass."""
 
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
 
-from ...kernels.simd import LANES, at, kernel, load, signed, splat, store, where_at_most
-from .memory import flat
 from .norms import Normed, on_line
+from .simd import LANES, at, empty, empty_like, kernel, load, signed, splat, store, where_at_most
 
 
-def pool(normed: Normed) -> tuple[Tensor, Tensor]:
+def pool(normed: Normed) -> tuple[np.ndarray, np.ndarray]:
     """The pooled activations, and which tap each came from: none if the ReLU stopped them all."""
     batch, side, _, channels = normed.z.shape
-    out = normed.z.new_empty(batch, (side + 1) // 2, (side + 1) // 2, channels)
-    choices = torch.empty_like(out, dtype=torch.bfloat16)
-    _pool(flat(normed.z), normed.line, batch, side, flat(out), flat(choices))
+    out = empty(batch, (side + 1) // 2, (side + 1) // 2, channels, dtype=normed.z.dtype)
+    choices = empty(*out.shape, dtype=np.int16)
+    _pool(normed.z.ravel(), normed.line, batch, side, out.ravel(), choices.ravel())
     return out, choices
 
 
-def unpool(gradient: Tensor, choices: Tensor, like: Tensor) -> Tensor:
-    out = torch.empty_like(like)
+def unpool(gradient: np.ndarray, choices: np.ndarray, like: np.ndarray) -> np.ndarray:
+    out = empty_like(like)
     batch, side, _, channels = like.shape
-    _unpool(flat(gradient), flat(choices), batch, side, channels, flat(out))
+    _unpool(gradient.ravel(), choices.ravel(), batch, side, channels, out.ravel())
     return out
 
 

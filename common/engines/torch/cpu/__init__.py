@@ -1,1 +1,0 @@
-"""The trunk on a CPU, as Numba kernels with a hand-written backward pass."""

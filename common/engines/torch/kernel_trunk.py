@@ -1,0 +1,90 @@
+"""Runs the trunk on rn50's CPU kernels, which see the tensors' memory as NumPy arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...hardware import cpu_has_matrix_unit
+from ...resnet import PIXEL_MEAN, PIXEL_STD, ConvNorm, State
+from ..kernels.convolutions import Convolutions
+from ..kernels.trunk import FusedTrunk
+from .model import ResNet
+from .optimizer import Gradients
+
+
+class KernelTrunk:
+    description = "fused kernels"
+
+    def __init__(self, model: ResNet, threads: int) -> None:
+        convolutions = Convolutions()
+        if model.dtype == torch.bfloat16 and cpu_has_matrix_unit():
+            convolutions, self.description = OneDnnConvolutions(), "fused norms"
+        self._trunk = FusedTrunk(model.network, threads, convolutions)
+        torch.set_num_threads(threads)  # starting Numba's threads resets OpenMP's count
+        self._tensors, self._sums = _shown(model.state_dict()), dict[str, np.ndarray]()
+        self._shape = torch.Size()
+
+    def forward(self, images: Tensor, training: bool) -> Tensor:
+        outputs = as_tensor(self._trunk.forward(images.numpy(), self._tensors, training))
+        self._shape = outputs.shape
+        return outputs.mean((1, 2))
+
+    def backward(self, gradient: Tensor, sums: Gradients, late_done: Callable[[], None]) -> None:
+        self._sums, shape = self._sums or _shown(sums.views), self._shape
+        spread = (gradient / (shape[1] * shape[2]))[:, None, None].expand(shape).contiguous()
+        self._trunk.backward(as_array(spread), self._sums, sums.accumulates, late_done)
+
+
+class OneDnnConvolutions(Convolutions):
+    """For a CPU with a bf16 matrix unit, which rn50's own kernels do not use."""
+
+    def forward(self, unit: ConvNorm, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return as_array(_nhwc(torch.convolution(*_operands(unit, x, weight))))
+
+    def backward(
+        self,
+        unit: ConvNorm,
+        x: np.ndarray,
+        weight: np.ndarray,
+        gradient: np.ndarray,
+        sums: np.ndarray,
+        add: bool,
+        into: np.ndarray | None,
+    ) -> np.ndarray:
+        wanted, total = [x.dtype != np.uint8, True, False], as_tensor(sums)
+        inputs, weights, _ = torch.ops.aten.convolution_backward(
+            as_tensor(gradient).permute(0, 3, 1, 2), *_operands(unit, x, weight), wanted
+        )
+        (total.add_ if add else total.copy_)(_nhwc(weights))
+        if not wanted[0]:
+            return x
+        return as_array(_nhwc(inputs) if into is None else as_tensor(into).add_(_nhwc(inputs)))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype == np.int16 else tensor
+
+
+def _shown(tensors: Mapping[str, Tensor]) -> State:
+    """Channels-last weights are in this order in memory already."""
+    return {n: as_array(t.permute(0, 2, 3, 1) if t.dim() == 4 else t) for n, t in tensors.items()}
+
+
+def _operands(unit: ConvNorm, inputs: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+    x, weight = as_tensor(inputs), as_tensor(weights)
+    if x.dtype == torch.uint8:
+        x = (x - torch.tensor(PIXEL_MEAN)).div_(torch.tensor(PIXEL_STD)).to(weight.dtype)
+    geometry = ([unit.stride] * 2, [unit.padding] * 2, [1, 1], False, [0, 0], 1)
+    return x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), None, *geometry
+
+
+def _nhwc(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).contiguous()

@@ -1,0 +1,60 @@
+"""Trains the first block of each stage alone, and then the whole network.
+
+A block whose last BN has a scale and a bias of zero passes its input on unchanged. Until the other
+blocks join, the shallow network therefore computes what the whole one does, at a third of the cost.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from .engines.protocol import Images, Learner, Totals
+from .resnet import Network, State
+
+
+def can_stay_shallow(network: Network, state: State) -> bool:
+    later = (block.last.norm for block in network.blocks if not block.shortcut)
+    return not any(state[f"{norm}.{part}"].any() for norm in later for part in ("weight", "bias"))
+
+
+class Growing:
+    """Its state is always that of the whole network."""
+
+    def __init__(self, shallow: Learner, whole: Learner, shallow_steps: int) -> None:
+        self._active, self._whole, self._steps_left = shallow, whole, shallow_steps
+        self._shallow_names = set(shallow.state())
+        self._unreported: Totals | None = None
+        self.description = whole.description
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
+        if self._steps_left == 0 and self._active is not self._whole:
+            self._unreported = self._active.take_totals()
+            self._whole.load_state(self._active.state())
+            self._active = self._whole
+        self._active.train_step(images, labels, lr)
+        self._steps_left -= lr is not None
+
+    def take_totals(self) -> Totals:
+        now, before, self._unreported = self._active.take_totals(), self._unreported, None
+        if before is None:
+            return now
+        return Totals(
+            now.loss + before.loss,
+            now.samples + before.samples,
+            now.skipped_steps + before.skipped_steps,
+            now.forward_seconds,
+        )
+
+    def logits(self, images: Images) -> np.ndarray:
+        return self._active.logits(images)
+
+    def state(self, names: Collection[str] | None = None) -> State:
+        state = self._whole.state(names)
+        if self._active is not self._whole:
+            state |= self._active.state(self._shallow_names & state.keys())
+        return state
+
+    def load_state(self, state: State) -> None:
+        self._whole.load_state(state)
+        if self._active is not self._whole:
+            self._active.load_state({n: v for n, v in state.items() if n in self._shallow_names})
