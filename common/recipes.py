@@ -4,8 +4,8 @@ from typing import Any
 
 FAST: dict[str, Any] = {
     "optimizer": "muon",
-    "lr": 2.0,
-    "lars_eta": 0.02,
+    "lr": 6.0,
+    "lars_eta": 0.01,
     "mom": 0.9,
     "wd": 2e-4,
     "warmup_epochs": 0.25,
@@ -14,7 +14,6 @@ FAST: dict[str, Any] = {
     "shallow_share": 0.8,
     "first_size": 0.5,
     "min_random_area": 0.5,
-    "alternate_flips": True,
 }
 
 

@@ -16,6 +16,7 @@ from tests.support import (
     make_engine,
     random_batch,
     relative_error,
+    rn50,
     write_with_mxnet,
 )
 

@@ -162,3 +162,38 @@ def test_scale_doubles_after_a_clean_streak(engine_name, monkeypatch):
         harness.step(draw(random, "float16", 0.1), 0.1)
         scales.append(harness.scale / first)
     assert scales == [1, 1, 2, 2, 2, 4, 4]
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (512, 32, 1, 1), (256, 64, 3, 3)])
+def test_muon_steps_along_the_polar_factor_of_each_block(shape):
+    settings = UpdateSettings(optimizer="muon", lars_eta=0.01, wd=0.02)
+    random, lr = np.random.default_rng(3), 0.5
+    first, second, start = (
+        {"conv": np.float32(random.normal(size=shape)), "gamma": np.float32(random.normal(size=8))}
+        for _ in range(3)
+    )
+    harness = Harness("torch", settings, start)
+    harness.step(first, lr)
+    before = harness.read(harness.weights)
+    harness.step(second, lr)
+    after = harness.read(harness.weights)
+    ahead = {name: 0.19 * second[name] + 0.081 * first[name] for name in start}  # at momentum 0.9
+    assert relative_error(before["gamma"] - after["gamma"], lr * ahead["gamma"]) < 1e-4
+    step = (before["conv"] * (1 - lr * settings.wd) - after["conv"]).reshape(shape[0], -1)
+    assert np.linalg.norm(step) == pytest.approx(lr * 0.01 * np.sqrt(2 * shape[0]), rel=1e-3)
+    parts = 2 if shape[0] == 256 else 1
+    blocks = np.split(ahead["conv"].reshape(step.shape), parts)
+    for found, block in zip(np.split(step, parts), blocks, strict=True):
+        left, _, right = np.linalg.svd(block, full_matrices=False)
+        in_its_axes = left.T @ found @ right.T
+        values = np.diag(in_its_axes)
+        assert relative_error(in_its_axes, np.diag(values)) < 1e-2
+        assert 0 < values.max() < 1.8 * values.min()
+
+
+def test_muon_evens_out_singular_values_that_differ_thirtyfold():
+    settings = UpdateSettings(optimizer="muon", wd=0)
+    harness = Harness("torch", settings, {"conv": np.zeros((8, 8, 1, 1), np.float32)})
+    harness.step({"conv": np.diag(np.geomspace(1, 30, 8))[..., None, None]}, 1)
+    values = -np.diag(harness.read(harness.weights)["conv"][..., 0, 0])
+    assert 0 < values.max() < 1.8 * values.min()

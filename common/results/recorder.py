@@ -81,7 +81,8 @@ class Recorder:
         broken = rules.broken_rules(settings, rig.global_batch, data)
         broken += ["an unbroken run"] * self._resumed
         self.closed, self._begun = not broken, True
-        self._watches_curve = data.is_imagenet
+        # Trained on smaller images, a run scores low at full size until it nears its end.
+        self._watches_curve = data.is_imagenet and self._settings.first_size == 1
         self.folder.drop_torn_lines()
         self.log.publish(settings, self.closed, mllog.caches_dropped(rig.cluster.hosts))
         if self._resumed:

@@ -1,6 +1,5 @@
 """Muon's step: pushes every singular value of a convolution's update towards 1."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,8 +8,7 @@ from torch import Tensor
 
 # Newton-Schulz's odd quintic, with the steep slope at zero that Muon's authors chose.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
-ITERATIONS = int(os.environ.get("NS", 4))
-BLOCK_ROWS = int(os.environ.get("BLOCK", 128))
+ITERATIONS, BLOCK_ROWS = 4, 128
 
 
 class Orthogonalizer:
