@@ -69,7 +69,9 @@ def compare(options):
             cells.append(f"{statistics.median(rates) / max(figures['ceiling']):.0%} of the ceiling")
         print(
             f"{contender.name:<19}{statistics.median(rates):>8,.2f} images/s "
-            f"({min(rates):,.2f} to {max(rates):,.2f})  {contender.memory:,} MB  {'  '.join(cells)}",
+            f"({min(rates):,.2f} to {max(rates):,.2f})  {contender.memory:,} MB",
+            *cells,
+            sep="  ",
             flush=True,
         )
 
