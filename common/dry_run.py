@@ -10,7 +10,7 @@ from .errors import InputError
 from .flags import to_entries
 from .results.mllog import hyperparameters
 from .results.rules import DataFacts, broken_rules, describe_division
-from .schedule import evaluation_epochs
+from .schedule import evaluation_epochs, training_sides
 
 
 def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]]:
@@ -31,6 +31,7 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
         "steps": steps * settings.num_epochs,
         "warmup_steps": int(steps * settings.warmup_epochs),
         "evaluation_epochs": list(evaluation_epochs(settings)),
+        "training_sides": list(dict.fromkeys(training_sides(settings))),
         "division": "open" if broken else "closed",
         "broken_rules": broken,
         "logged": hyperparameters(settings, batch_size, global_batch, steps),
@@ -43,6 +44,7 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
         f"{settings.accumulate} batch(es) a step; BN spans {batch_size * settings.bn_group:,}",
         f"Steps: {steps:,} an epoch, {facts['steps']:,} in all, "
         f"{facts['warmup_steps']:,} of warmup",
+        f"Training at {', '.join(map(str, facts['training_sides']))} px",
         f"Evaluations after epochs: {', '.join(map(str, facts['evaluation_epochs'])) or 'none'}",
         describe_division(broken),
     ]
