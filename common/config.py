@@ -253,7 +253,6 @@ class RecipeSettings(Settings):
     shallow_share: float = option(
         0.0, "share of the run in which only each stage's first block trains", least=0, below=1
     )
-    alternate_flips: bool = option(False, "flip each image in every second epoch")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -81,8 +81,7 @@ def fit(
     watchdog.at("opening the data", patient=True)
     train, val, facts, identity = cluster.from_root(open_data)
     network = Network(facts.outputs)
-    layout = (rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
-    sampler = Sampler(len(train), *layout, settings.alternate_flips)
+    sampler = Sampler(len(train), rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
     step = start.step if start else 0
     with cluster.agreement():
         if step > settings.num_epochs * sampler.steps_per_epoch:

@@ -65,6 +65,8 @@ class Harness:
             from common.engines.torch.optimizer import Optimizer
 
             self.weights = {name: torch.tensor(w) for name, w in weights.items()}
+            for name, w in self.weights.items():  # as the model lays them out
+                self.weights[name] = w.to(memory_format=torch.channels_last) if w.dim() == 4 else w
             self.optimizer = Optimizer(settings, self.weights)
             self.gradients = self.optimizer.gradients.views
 

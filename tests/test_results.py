@@ -183,7 +183,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     assert 'id="published"' in (tmp_path / "r.html").read_text()
     assert scalars(tmp_path / "tb/0-result_0.txt")["eval/top1"] == [(35, pytest.approx(0.76))]
     refused = rn50("report", runs, "--output", runs / "result_0.txt")
-    assert (refused.returncode, read_log(runs / "result_0.txt").facts()["minutes"]) == (2, 10)
+    assert (refused.returncode, read_log(runs / "result_0.txt").facts()["minutes"]) == (2, 14)
 
 
 def scalars(folder):

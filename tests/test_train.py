@@ -163,8 +163,8 @@ def test_divergence_fails_and_saves_no_model(in_process, capsys):
 @pytest.fixture
 def as_imagenet(in_process, monkeypatch):
     """The closed recipe, with the tiny set standing in for ImageNet."""
-    for name, count in (("TRAIN_SAMPLES", 21), ("VAL_SAMPLES", 6), ("CLASSES", 3)):
-        monkeypatch.setattr(rules, f"IMAGENET_{name}", count)
+    monkeypatch.setattr(rules, "IMAGENET_SAMPLES", (21, 6))
+    monkeypatch.setattr(rules.classes, "IMAGENET_CLASSES", 3)
     recipe = ["--config=imagenet-8xh100", "--image-shape=224", "--num-classes=3", "--num-epochs=8"]
     return lambda *flags, **options: in_process(
         *recipe, "--global-batch-size=21", *flags, **options

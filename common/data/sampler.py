@@ -8,7 +8,7 @@ import numpy as np
 
 from .crops import DRAWS_A_SAMPLE
 
-_ORDER_STREAM, _CROP_STREAM, _FLIP_STREAM = 1, 2, 3
+_ORDER_STREAM, _CROP_STREAM = 1, 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class Sampler:
     rank: int = 0
     ranks: int = 1
     accumulate: int = 1
-    alternate_flips: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -42,27 +41,22 @@ class Sampler:
         for epoch in range(epochs_done + 1, epochs + 1):
             for batch, plan in enumerate(self.training(seed, epoch, skipped)):
                 step = (epoch - 1) * self.steps_per_epoch + skipped + batch // self.accumulate
-                yield replace(
-                    plan, side=sides[step * len(sides) // (epochs * self.steps_per_epoch)]
-                )
+                part = step * len(sides) // (epochs * self.steps_per_epoch)
+                yield replace(plan, side=sides[part])
             skipped = 0
 
     def training(self, seed: int, epoch: int, skipped_steps: int = 0) -> Iterator[Plan]:
         """One shuffle of the whole set. A global batch does not depend on the number of ranks."""
         order = np.arange(self.samples, dtype=np.int32)
         np.random.default_rng([_ORDER_STREAM, epoch, seed]).shuffle(order)
-        if self.alternate_flips:
-            flips = np.random.default_rng([_FLIP_STREAM, seed]).integers(
-                2, size=self.samples, dtype=bool
-            )
         for batch in range(skipped_steps * self.accumulate, self.steps_per_epoch * self.accumulate):
             start = (batch * self.ranks + self.rank) * self.batch_size
             stream = np.random.PCG64([_CROP_STREAM, epoch, seed]).advance(start * DRAWS_A_SAMPLE)
-            samples = order[np.arange(start, start + self.batch_size) % self.samples]
-            draws = np.random.Generator(stream).random((self.batch_size, DRAWS_A_SAMPLE))
-            if self.alternate_flips:
-                draws[:, -1] = flips[samples] != epoch % 2
-            yield Plan(samples, min(max(self.samples - start, 0), self.batch_size), draws)
+            yield Plan(
+                order[np.arange(start, start + self.batch_size) % self.samples],
+                min(max(self.samples - start, 0), self.batch_size),
+                np.random.Generator(stream).random((self.batch_size, DRAWS_A_SAMPLE)),
+            )
 
     def evaluation(self) -> list[Plan]:
         """This rank's share of the set, which may be nothing."""

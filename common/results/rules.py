@@ -38,10 +38,8 @@ class DataFacts:
     @property
     def is_imagenet(self) -> bool:
         spare_outputs = self.outputs - classes.IMAGENET_CLASSES
-        return (
-            self.train_samples,
-            self.val_samples,
-        ) == IMAGENET_SAMPLES and 0 <= spare_outputs <= 1
+        samples = self.train_samples, self.val_samples
+        return samples == IMAGENET_SAMPLES and 0 <= spare_outputs <= 1
 
 
 def describe_division(broken: list[str]) -> str:
@@ -57,7 +55,6 @@ def broken_rules(settings: TrainSettings, global_batch: int, data: DataFacts) ->
         "all of ImageNet": data.is_imagenet,
         "the original image files": not data.resized,
         "224-pixel images": s.image_size == 224 and s.first_size == 1,
-        "random flips": not s.alternate_flips,
         "BN scales that start at 1": not s.zero_gamma,
         "crop areas from 0.05 to 1": (s.min_random_area, s.max_random_area) == (0.05, 1),
         "LARS or SGD": lars or sgd,

@@ -16,12 +16,8 @@ from .trunk import Trunk
 class Step:
     def __init__(self, job: Job, model: ResNet, trunk: Trunk, optimizer: Optimizer) -> None:
         assert job.update
-        self._update, self._model, self._trunk, self._optimizer = (
-            job.update,
-            model,
-            trunk,
-            optimizer,
-        )
+        self._update, self._optimizer = job.update, optimizer
+        self._model, self._trunk = model, trunk
         device = model.pixel_mean.device
         self.reducer = Reducer(optimizer.gradients, job, device)
         self.totals = torch.zeros(3, device=device)  # loss, samples, skipped steps
