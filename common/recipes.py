@@ -22,4 +22,8 @@ def with_recipe(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     recipe = above.get("recipe")
     if recipe in (None, below.get("recipe", "closed")):
         return below
-    return below | FAST if recipe == "fast" else {n: v for n, v in below.items() if n not in FAST}
+    if recipe == "closed":
+        return {name: value for name, value in below.items() if name not in FAST}
+    # The recipe makes crops milder, so those that are milder still stay.
+    area = max(below.get("min_random_area", 0), FAST["min_random_area"])
+    return below | FAST | {"min_random_area": area}

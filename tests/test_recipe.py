@@ -34,6 +34,7 @@ def test_the_recipe_goes_over_a_config_and_under_flags(tmp_path):
     assert parse(f"--config={saved}") == parse(f"--config={saved}", "--recipe=fast") == settings
     assert parse(f"--config={saved}", "--recipe=closed").optimizer == "lars"
     assert parse("--config=imagenet-8xh100", "--recipe=closed", *DATA).lr == 11
+    assert parse("--config=demo", "--recipe=fast").min_random_area == 0.7
 
 
 def test_mxnet_refuses_muon_by_name(tiny, tmp_path):
