@@ -18,7 +18,8 @@ from matplotlib.figure import Figure
 from benchmarks.harness import python
 
 COMMON = "--engine=torch --num-classes=10 --keep-checkpoints=0 --tensorboard=false"
-AT_128 = "--image-shape=128"
+AT_96, AT_128 = "--image-shape=96", "--image-shape=128"
+FULL_SIZE = "--first-size=1"
 FASHION = "--config=demo --image-shape=32"
 
 
@@ -34,7 +35,37 @@ def fast(epochs, *flags):
 
 
 # For each study, every contender's flags and seeds.
-STUDIES = {}
+STUDIES = {
+    "race": {
+        "closed, 10 epochs, lr 1": (closed(10, "--lr=1"), [1]),
+        "closed, 10 epochs": (closed(10), [1]),
+        "closed, 12 epochs": (closed(12), [1]),
+        "fast, 4 epochs": (fast(4), [1, 2, 3]),
+    },
+    "larger": {
+        "closed, 10 epochs": (closed(10, AT_128), [1]),
+        "fast, 5 epochs": (fast(5, AT_128), [1]),
+    },
+    "fashion": {
+        "closed, 4 epochs": (closed(4, FASHION), [1]),
+        "fast, 2 epochs": (fast(2, FASHION), [1]),
+        "fast, 4 epochs": (fast(4, FASHION), [1]),
+    },
+    "ablation": {
+        name: (flags, [1, 2])
+        for name, flags in {
+            "all": fast(3),
+            "LARS": fast(4, "--optimizer=lars --lr=1 --lars-eta=0.004"),
+            "no shallow phase": fast(2, "--shallow-share=0"),
+            "squared decay": fast(3, "--lr-step-epochs=pow2"),
+            "closed crops": fast(3, "--min-random-area=0.05"),
+            "ending at 48 px": fast(3, "--last-size=0.75"),
+            "no resizing": fast(2, FULL_SIZE),
+            "all, at 96 px": fast(3, AT_96),
+            "no resizing, at 96 px": fast(2, AT_96, FULL_SIZE),
+        }.items()
+    },
+}
 
 
 def train(flags, seed, data, runs, core):
