@@ -109,7 +109,7 @@ def plot(results, path):
         axes.plot([s for s, _ in points], [100 * top1 for _, top1 in points], marker, label=name)
     axes.axhline(72, color="grey", linestyle="--", linewidth=1, label="72%")
     axes.set(xlabel="seconds on one core", ylabel="top-1, %", xlim=(0, None))
-    axes.legend(fontsize="small")
+    axes.legend(fontsize="small", loc="lower left")
     figure.savefig(path, dpi=110)
 
 
