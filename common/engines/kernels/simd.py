@@ -33,9 +33,9 @@ _WORDS = ir.VectorType(_INT, LANES)
 
 # Numba notices a change to a kernel's own file, but not to those that it calls into.
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-numba.config.CACHE_DIR = str(
-    cache_folder() / f"kernels-{hashlib.sha256(_sources).hexdigest()[:16]}"
-)
+# Its cache also names modules, and a checkout's files load as both `common` and `rn50`.
+_digest = hashlib.sha256(__name__.encode() + _sources).hexdigest()[:16]
+numba.config.CACHE_DIR = str(cache_folder() / f"kernels-{_digest}")
 
 Vector = Any
 Pointer = Any
