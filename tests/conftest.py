@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests.support import write_class_folders
 
+os.environ["TRITON_INTERPRET"] = "1"  # read as Triton loads
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

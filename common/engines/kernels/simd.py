@@ -4,12 +4,9 @@ Nothing here checks bounds: an index counts elements from a raw pointer. NumPy h
 stands for it, and int32 for a word that holds two.
 """
 
-import hashlib
 import math
 import operator
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from ...files import cache_folder
+from .cache import enable_cache
 
 _FEATURES = binding.get_host_cpu_features()
 # Several registers, so that the six sums of a product's tile keep both multipliers busy.
@@ -30,12 +27,6 @@ SQUARE = 8  # the side of what `transpose` moves
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT, _HALF = ir.IntType(32), ir.IntType(16)
 _WORDS = ir.VectorType(_INT, LANES)
-
-# Numba notices a change to a kernel's own file, but not to those that it calls into.
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-# Its cache also names modules, and a checkout's files load as both `common` and `rn50`.
-_digest = hashlib.sha256(__name__.encode() + _sources).hexdigest()[:16]
-numba.config.CACHE_DIR = str(cache_folder() / f"kernels-{_digest}")
 
 Vector = Any
 Pointer = Any
@@ -52,8 +43,7 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Its `prange` runs on OpenMP's threads, as the framework does."""
     compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
+    enable_cache(compiled)
     return compiled
 
 

@@ -22,6 +22,10 @@ class Trunk(Protocol):
 
 
 def choose_trunk(job: Job, model: ResNet) -> Trunk:
+    if job.uses_kernels and job.placement.gpu is not None:
+        from .gpu_kernels.trunk import GpuTrunk
+
+        return GpuTrunk(model)
     if job.uses_kernels:
         from .kernel_trunk import KernelTrunk
 

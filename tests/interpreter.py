@@ -1,0 +1,42 @@
+"""Runs the GPU kernels on the CPU, in Triton's interpreter, which has fp16 but no bf16."""
+
+import torch
+import triton.language as tl
+
+from common.engines.torch.gpu_kernels import batch_norm, folding, stem, tuning
+from common.engines.torch.model import ResNet
+from common.engines.torch.optimizer import Gradients
+
+
+def use_tile(monkeypatch, index):
+    """In place of timing them."""
+    monkeypatch.setattr(tuning, "_chosen", {})
+    monkeypatch.setattr(tuning, "choose", lambda _, tiles, launch: tiles[index % len(tiles)])
+
+
+def use_few_programs(monkeypatch):
+    """The interpreter takes long over each program, however small its block is."""
+    use_tile(monkeypatch, 0)
+    monkeypatch.setattr(batch_norm, "CHANNELS", tl.constexpr(64))
+    monkeypatch.setattr(batch_norm, "_PARTIALS_AT_ONCE", tl.constexpr(4))
+    monkeypatch.setattr(batch_norm, "_ROWS", tl.constexpr(256))
+    monkeypatch.setattr(folding, "_DEPTH", tl.constexpr(64))
+    monkeypatch.setattr(stem, "_ROWS", tl.constexpr(128))
+    monkeypatch.setattr(stem, "_SQUARES", tl.constexpr(1024))
+
+
+def through_trunk(kind, network, state, dtype, images, gradient, group=None):
+    """All that a trunk computes: features, gradients, statistics, and features in evaluation."""
+    model = ResNet(network, dtype, torch.device("cpu"))
+    if dtype == torch.float64:
+        model.double()
+    model.norm_group = group
+    model.load_state_dict({name: torch.tensor(state[name]) for name in network.tensors}, False)
+    trunk, sums = kind(model), Gradients(dict(model.named_parameters()), accumulates=False)
+
+    found = {"evaluation": trunk.forward(images, training=False)}
+    found["features"] = trunk.forward(images, training=True)
+    trunk.backward(gradient.to(dtype), sums, lambda: found.update(late=sums.rows.clone()))
+    found |= {name: view for name, view in sums.views.items() if not name.startswith("fc.")}
+    found |= {name: model.get_buffer(name) for name in network.statistics}
+    return {name: value.double().numpy() for name, value in found.items()}

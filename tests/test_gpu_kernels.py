@@ -1,0 +1,217 @@
+"""The GPU kernels in Triton's interpreter, against autograd in float64."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from torch.nn import functional
+
+from common.engines.torch import engine as torch_engine
+from common.engines.torch.gpu_kernels import gemm, wgrad
+from common.engines.torch.gpu_kernels.batch_norm import BatchNorm
+from common.engines.torch.gpu_kernels.folding import FoldedConv
+from common.engines.torch.gpu_kernels.trunk import GpuTrunk
+from common.engines.torch.trunk import PlainTrunk
+from common.resnet import BN_EPSILON, Network
+from common.weights import load_weights
+from tests.interpreter import through_trunk, use_few_programs, use_tile
+from tests.support import make_engine, picture, random_batch, relative_error
+
+NETWORK = Network(5, ((64, 2, 1), (64, 1, 2)))
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+each_gemm_tile = pytest.mark.parametrize("tile", range(len(gemm.TILES)))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_close(found, expected, dtype):
+    error = relative_error(found.double().numpy(), expected.detach().numpy())
+    assert error < TOLERANCES[dtype]
+
+
+def leaves(*tensors):
+    return [tensor.double().requires_grad_() for tensor in tensors]
+
+
+def random_norm(width):
+    """Some of its scales are negative."""
+    weight, bias = torch.randn(2, width)
+    statistics = torch.zeros(width), torch.ones(width)
+    return BatchNorm(weight, bias, *statistics, torch.empty(8, width), None)
+
+
+def normalize(z, weight, bias):
+    flat = functional.batch_norm(z.flatten(0, 2), None, None, weight, bias, True, eps=BN_EPSILON)
+    return flat.view_as(z)
+
+
+@each_dtype
+@pytest.mark.parametrize("tile", range(len(wgrad.TILES)))
+def test_wgrad(tile, dtype, monkeypatch):
+    use_tile(monkeypatch, tile)
+    monkeypatch.setattr(wgrad, "multiprocessors", lambda _: 8)  # so that every tile splits
+    gradient, x = torch.randn(2, 3, 7, 7, 256).to(dtype)
+    (weight,) = leaves(torch.randn(256, 256))
+    (x.double() @ weight.T).backward(gradient.double())
+
+    assert_close(wgrad.wgrad(gradient, x), weight.grad, torch.float32)
+    flat = x.double().flatten(0, 2)
+    with_ones = functional.pad(flat, (0, wgrad.MARGIN.value), value=1)
+    assert_close(wgrad.wgrad(x, margin=True), flat.T @ with_ones, torch.float32)
+
+
+@each_dtype
+@each_gemm_tile
+def test_fprop_and_its_statistics(tile, dtype, monkeypatch):
+    use_tile(monkeypatch, tile)
+    x, weight = torch.randn(3, 7, 7, 128).to(dtype), torch.randn(256, 128).to(dtype)
+    z, partials = gemm.fprop_with_sums(x, weight)
+
+    expected = x.double() @ weight.double().T
+    assert_close(z, expected, dtype)
+    assert_close(partials[0].sum(1), expected.sum((0, 1, 2)), dtype)
+    assert_close(partials[1].sum(1), expected.square().sum((0, 1, 2)), dtype)
+
+
+@each_dtype
+@each_gemm_tile
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_block_boundary_and_its_gates(stride, tile, dtype, monkeypatch):
+    """A block ends with either kind of shortcut, and the next reads it with either stride."""
+    use_tile(monkeypatch, tile)
+    x, other_x = torch.randn(2, 3, 7, 7, 128).to(dtype)
+    weight, other_weight = (torch.randn(2, 256, 128) / 10).to(dtype)
+    bias, other_bias = torch.randn(2, 256)
+    shortcut = added = torch.randn(3, 7, 7, 256).to(dtype)
+    if stride == 2:
+        shortcut = gemm.Affine(other_x, other_weight, other_bias)
+        added = other_x.double() @ other_weight.double().T + other_bias
+    next_weight = torch.randn(128, 256).to(dtype)
+    gradient = torch.randn(3, 7, 7, 128).to(dtype)
+    residual = torch.randn(3, 7, 7, 256).to(dtype)[:, ::stride, ::stride].contiguous()
+
+    gates = torch.empty(3, 7, 7, 32, dtype=torch.uint8)
+    y = gemm.fprop_relu(gemm.Affine(x, weight, bias), shortcut, gates)
+    dx = gemm.dgrad_residual(gradient, next_weight, residual, stride, gates)
+
+    (before,) = leaves(x.double() @ weight.double().T + bias + added)
+    after = before.relu()
+    outputs = [after @ next_weight.double().T, after[:, ::stride, ::stride]]
+    torch.autograd.backward(outputs, [gradient.double(), residual.double()])
+    assert_close(y, after, dtype)
+    assert_close(dx, before.grad, dtype)
+
+
+@each_dtype
+@each_gemm_tile
+def test_a_norm_then_a_folded_convolution(tile, dtype, monkeypatch):
+    use_few_programs(monkeypatch)
+    use_tile(monkeypatch, tile)
+    z, weight = (torch.randn(3, 7, 7, 128) + 2).to(dtype), (torch.randn(128, 128) / 10).to(dtype)
+    gradient = torch.randn(3, 7, 7, 128).to(dtype)
+    first, last = random_norm(128), random_norm(128)
+
+    first.finalize(first.partial_sums(z), 3 * 7 * 7)
+    folded = FoldedConv(first.activate(z), weight, last, training=True)
+    y = gemm.fprop_relu(folded.affine)
+    weight_grad, dx, partials = folded.backward(gradient, z, first.factors)
+    found = [first.backward(z, dx, partials), weight_grad, *first.gradients, *last.gradients]
+
+    inputs = leaves(z, weight, first.weight, first.bias, last.weight, last.bias)
+    expected = normalize(normalize(inputs[0], *inputs[2:4]).relu() @ inputs[1].T, *inputs[4:])
+    expected.backward(gradient.double())
+    assert_close(y, expected.relu(), dtype)
+    for value, leaf in zip(found, inputs, strict=True):
+        assert_close(value, leaf.grad, dtype)
+
+
+def test_small_fp16_gradients_keep_the_norms_feedback(monkeypatch):
+    """The gradient of x is orthogonal to x's own scale, unless the feedback has underflowed."""
+    use_few_programs(monkeypatch)
+    x, weight = torch.randn(4, 32, 32, 64).half(), (torch.randn(64, 64) / 8).half()
+    gradient = (torch.randn(4, 32, 32, 64) * 1e-5).half()
+    folded = FoldedConv(x, weight, random_norm(64), training=True)
+    _, dx, _ = folded.backward(gradient)
+
+    products = (dx.double() * x).sum((0, 1, 2))
+    assert products.sum().abs() < 0.02 * products.norm()
+
+
+def scrambled_state(network):
+    state, random = network.initial_state(0), np.random.default_rng(0)
+    for unit in network.units:  # some scales are negative
+        for part in ("weight", "bias", "running_mean"):
+            state[f"{unit.norm}.{part}"] += random.standard_normal(unit.outputs, np.float32)
+    return state
+
+
+def assert_trunk_is_plain(network, state, dtype, images):
+    """In fp16, rounding flips ReLUs. So the yardstick is the plain trunk's own error there."""
+    state = {name: np.float16(v) if v.ndim > 1 else v for name, v in state.items()}
+    batch = images, torch.randn(len(images), network.features)
+    expected = through_trunk(PlainTrunk, network, state, torch.float64, *batch)
+    plain = through_trunk(PlainTrunk, network, state, dtype, *batch)
+    found = through_trunk(GpuTrunk, network, state, dtype, *batch)
+    errors = {name: relative_error(plain[name], value) for name, value in expected.items()}
+    gradients = [name for name in expected if name in network.parameters or name == "late"]
+    usual = np.median([errors[name] for name in gradients])
+    for name, value in expected.items():
+        allowed = 3 * max(errors[name], usual if name in gradients else 0) + TOLERANCES[dtype]
+        assert relative_error(found[name], value) < allowed, name
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(16, torch.float32), (19, torch.float32), (21, torch.float16)], ids=str
+)
+def test_the_trunk_is_the_plain_one(size, dtype, monkeypatch):
+    use_tile(monkeypatch, 0)
+    if size != 19:  # once with the blocks that a GPU gets
+        use_few_programs(monkeypatch)
+    images = torch.randint(256, (3, size, size, 3), dtype=torch.uint8)
+    assert_trunk_is_plain(NETWORK, scrambled_state(NETWORK), dtype, images)
+
+
+@each_dtype
+def test_trained_weights_whose_variances_could_cancel(dtype, monkeypatch):
+    use_few_programs(monkeypatch)
+    state = load_weights(Path(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))).state
+    network = Network(1000, ((64, 3, 1), (128, 2, 2)))
+    state |= {"fc.weight": np.zeros((1000, network.features), np.float32)}
+    images = torch.tensor(np.stack([picture(seed, 45, 45) for seed in range(3)]))
+    assert_trunk_is_plain(network, state, dtype, images)
+
+
+def test_a_mean_far_above_the_spread_leaves_the_variance_right(monkeypatch):
+    use_few_programs(monkeypatch)
+    x, weight = (torch.randn(4, 16, 16, 64) + 30).half(), torch.rand(64, 64).half() / 8
+    direct, folded = random_norm(64), random_norm(64)
+    direct.finalize(direct.partial_sums(x), 4 * 16 * 16)
+    FoldedConv(x, weight, folded, training=True)
+
+    for norm, z in ((direct, x.double()), (folded, x.double() @ weight.double().T)):
+        variance = (norm.running_var - 0.9) / 0.1
+        assert relative_error(variance.numpy(), z.var((0, 1, 2)).numpy()) < 5e-3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("float16", 2e-2)])
+def test_twenty_steps_follow_the_plain_losses(dtype, tolerance, monkeypatch):
+    use_few_programs(monkeypatch)
+    network = Network(5, ((64, 1, 1),))
+
+    def losses(dtype):
+        engine = make_engine("torch", network, batch=6, size=16, dtype=dtype)
+        for step in range(20):
+            engine.train_step(*random_batch(step % 2, 6, 16), lr=2.0)
+            totals = engine.take_totals()
+            yield totals.loss / totals.samples
+
+    plain = list(losses("float32"))
+    monkeypatch.setattr(torch_engine, "choose_trunk", lambda job, model: GpuTrunk(model))
+    assert plain[-1] < 0.8 * plain[0]
+    assert list(losses(dtype)) == pytest.approx(plain, rel=tolerance)
