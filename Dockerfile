@@ -7,13 +7,17 @@ ARG TORCH_BASE=nvidia/cuda:13.0.1-base-ubuntu24.04
 FROM ${MXNET_BASE} AS mxnet-cu112
 COPY . /opt/rn50
 RUN /opt/rn50/scripts/setup_image.sh mxnet-cu112
+# Without `video`, DALI gets no hardware JPEG decoder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 ENV PATH=/opt/rn50/.venv/bin:$PATH
 WORKDIR /results
 CMD ["rn50", "doctor"]
 
 FROM ${TORCH_BASE} AS torch
 COPY . /opt/rn50
+ARG TORCH_CUDA=13
 RUN /opt/rn50/scripts/setup_image.sh torch
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 ENV PATH=/opt/rn50/.venv/bin:$PATH
 WORKDIR /results
 CMD ["rn50", "doctor"]

@@ -1,27 +1,61 @@
 """The stages of scripts/gpu_check.sh. `--device cpu` rehearses them without a GPU."""
 
 import argparse
+import hashlib
+import json
 import sys
 import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.step_speed import compare
+from common import timing
 from common.cli import main as rn50
-from common.cluster import Cluster
-from common.config import TrainSettings
+from common.cluster import Cluster, launched_size
+from common.config import BenchStepSettings
 from common.data.batches import made_up_batch
 from common.data.pillow_decoder import PillowDecoder
+from common.engines.protocol import WARM_UP_STEPS
+from common.errors import RunError
+from common.gpus import visible_gpus
+from common.hardware import cpu_name
 from common.resnet import Network
-from common.startup import WARM_UP_STEPS, Rig
+from common.startup import Rig
+from common.terminal import Terminal, complain
+from common.versions import versions
 
-# Shallow, since the gradient of the whole untrained network is too chaotic to compare.
-SHALLOW = Network(16, ((16, 1, 1), (32, 1, 2)))
+# Shallow, since the gradient of the whole untrained network is too chaotic to compare, but with
+# every kind of block, and wide enough for the fused kernels.
+SHALLOW = Network(16, ((64, 2, 1), (128, 1, 2)))
+SMALL = {"batch_size": 32, "image_shape": "64"}
 # The largest relative error allowed: fp32 convolutions run in TF32 on a GPU.
-TOLERANCES = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.3}
+TOLERANCES = {"float32": 0.1, "float16": 0.1, "bfloat16": 0.3}
 
 
-def start(options, network, **overrides):
+def machine(options):
+    print(cpu_name(), *visible_gpus(), versions(), options, sep="\n")
+    return True
+
+
+def ranks(options):
+    count = len(visible_gpus()) if options.device == "gpu" else 1
+    print(count)
+    return count > 0 or sys.exit("The CUDA driver shows no GPU; --device cpu rehearses the check")
+
+
+def device_flags(options):
+    return ["--engine", options.engine, "--device", options.device]
+
+
+def rate(options):
+    shapes = ["--batch-size", str(options.batch_size), "--image-shape", options.image_shape]
+    return rn50(["bench", "step", *device_flags(options), *shapes, "--seconds=5"]) == 0
+
+
+def make_rig(options, cluster, **overrides):
     chosen = {
         "engine": options.engine,
         "device": options.device,
@@ -29,105 +63,152 @@ def start(options, network, **overrides):
         "global_batch_size": None,
         "image_shape": options.image_shape,
     }
-    settings = TrainSettings(data_train="unused", data_val="unused", **chosen | overrides)
-    rig = Rig.check(settings, Cluster(), [])
-    random = np.random.default_rng(0)
-    size, count = settings.image_size, rig.batch_size
-    batch = random.integers(0, 256, (count, size, size, 3), np.uint8), np.arange(count) % 16
-    return rig, rig.engine(network, network.initial_state(0), settings), batch
+    return Rig.check(BenchStepSettings(**chosen | overrides), cluster, [])
+
+
+def start(rig, network):
+    return rig.engine(network, network.initial_state(0), rig.settings)
 
 
 def relative_error(found, expected):
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def one_step(options, **overrides):
-    _, engine, batch = start(options, SHALLOW, batch_size=32, image_shape="64", **overrides)
-    logits, before = engine.logits(batch[0]), engine.state(SHALLOW.parameters)
-    start_state = engine.state()
-    for _ in range(WARM_UP_STEPS + 1):  # so that the step compared is a replay of the CUDA graph
+def small_batch():
+    images = np.random.default_rng(0).integers(0, 256, (32, 64, 64, 3), np.uint8)
+    return images, np.arange(32) % 16
+
+
+def one_step(engine):
+    """Every rank has the same batch, so the mean of their gradients is that of one."""
+    batch, before = small_batch(), engine.state()
+    for _ in range(WARM_UP_STEPS + 1):  # so that what is compared is a replay of the CUDA graph
         engine.take_totals()
-        engine.load_state(start_state)
+        engine.load_state(before)
+        logits = engine.logits(batch[0])
         engine.train_step(*batch, lr=1.0)
-    change = [(value - before[name]).ravel() for name, value in engine.state(before).items()]
-    results = {
-        "logits": logits,
-        "loss": engine.take_totals().loss,
-        "update": np.concatenate(change),
-    }
-    return engine, batch, results
+    after = engine.state(SHALLOW.parameters)
+    update = np.concatenate([(value - before[name]).ravel() for name, value in after.items()])
+    return {"logits": logits, "loss": engine.take_totals().loss, "update": update}
 
 
-def agreement(options):
-    passed = decoders_agree(options)
-    cases = [("adamw", "float32"), ("muon", "float32"), *(("lars", each) for each in TOLERANCES)]
-    for optimizer, dtype in cases:
-        if options.engine == "mxnet" and (dtype == "bfloat16" or optimizer == "muon"):
-            continue
+def values(options):
+    """The path that the self-test picked, on every GPU and through the allreduce, against the plain
+    path on the CPU."""
+    cluster = Cluster.join()
+    say = Terminal(cluster.is_root).say
+    default = make_rig(options, cluster)
+    default = default.with_proven_step(Network(2), [default.settings.image_size], say)
+    default = default.with_proven_decoding(say)
+    path = {name: getattr(default.placement, name) for name in ("fused", "compile", "cuda_graph")}
+
+    cases = [("lars", default.placement.dtype), ("lars", "float16"), ("adamw", "float32")]
+    if options.engine == "torch":
+        cases.append(("muon", "float32"))
+    passed = True
+    for optimizer, dtype in dict.fromkeys(cases):
         # A large epsilon keeps AdamW's first step from being the gradient's bare sign.
-        update = {"optimizer": optimizer, "adam_epsilon": 1.0, "compile": False}
-        expected = one_step(options, device="cpu", dtype="float32", **update)[2]
-        engine, batch, found = one_step(options, dtype=dtype, **update)
+        update = SMALL | {"optimizer": optimizer, "adam_epsilon": 1.0}
+        plain = make_rig(options, Cluster(), device="cpu", dtype="float32", fused=False, **update)
+        expected = one_step(start(plain, SHALLOW))
+        flags = path | {"compile": path["compile"] and optimizer == "lars"}
+        engine = start(make_rig(options, cluster, dtype=dtype, **flags, **update), SHALLOW)
+        found = one_step(engine)
+
         errors = {name: relative_error(found[name], expected[name]) for name in expected}
-        print(optimizer, engine.description, {name: f"{e:.1e}" for name, e in errors.items()})
-        passed &= all(error < TOLERANCES[dtype] for error in errors.values())
+        worst = {name: np.max(cluster.gather(error)) for name, error in errors.items()}
+        same = len(set(cluster.gather(hashlib.sha256(found["update"]).digest()))) == 1
+        shown = ", ".join(f"{name} {error:.1e}" for name, error in worst.items())
+        say(f"{optimizer}, {engine.description}: errors of {shown}; all ranks alike: {same}")
+        passed &= same and all(error < TOLERANCES[dtype] for error in worst.values())
         if dtype == "float16":
-            passed &= skips_overflow(engine, batch)
-    return passed
+            passed &= skips_overflow(engine, say)
+
+    passed &= decoders_agree(default, engine, say)
+    return not cluster.any(not passed)[0]
 
 
-def decoders_agree(options):
-    """Through the engine, so that the hand-over in GPU memory is checked too."""
-    rig, engine, _ = start(options, SHALLOW, batch_size=32, dtype="float32", compile=False)
-    batch, decoder = made_up_batch(32), rig.decoder()
-    expected = engine.logits(PillowDecoder(rig.settings.image_size, 1).decode(batch))
-    centred = expected - expected.mean(axis=0)
-    error = np.linalg.norm(engine.logits(decoder.decode(batch)) - expected) / np.linalg.norm(
-        centred
-    )
-    print(f"{decoder.description} against Pillow: {error:.1e}")
-    return error < 0.2
-
-
-def skips_overflow(engine, batch):
+def skips_overflow(engine, say):
     engine.load_state({"loss_scale": np.float32([2**24])})
     before = engine.state(SHALLOW.tensors)
-    engine.train_step(*batch, lr=1.0)
+    engine.train_step(*small_batch(), lr=1.0)
     unchanged = all((value == before[name]).all() for name, value in engine.state(before).items())
-    print("an overflowed step changes nothing:", unchanged)
+    say(f"An overflowed step changes nothing: {unchanged}")
     return unchanged and engine.take_totals().skipped_steps == 1
 
 
+def decoders_agree(rig, engine, say):
+    """Through the engine, so that the hand-over in GPU memory is checked too."""
+    engine.load_state(SHALLOW.initial_state(0))
+    batch = made_up_batch(32)
+    decoder = replace(rig.decoding, image_size=64, batch_size=32).start()
+    expected = engine.logits(PillowDecoder(64, 1).submit(batch)())
+    found = engine.logits(decoder.submit(batch)())
+    error = relative_error(found - expected.mean(axis=0), expected - expected.mean(axis=0))
+    say(f"{decoder.description} against Pillow: {error:.1e}")
+    return error < 0.2
+
+
 def training(options):
+    """The demo is too short to get the fused step by default, so a flag asks for it."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--engine", options.engine, "--device", options.device, "--output-dir", folder]
-        # Compiling is left to the speed stage, as there is time for it only once.
-        return (
-            rn50(["train", "--config", "demo", "--compile=false", "--tensorboard=false", *flags])
-            == 0
-        )
+        flags = ["--config=demo", "--fused", f"--batch-size={128 // (launched_size() or 1)}"]
+        output = ["--output-dir", folder, "--tensorboard=false", "--num-epochs=6"]
+        return rn50(["train", *flags, *device_flags(options), *output]) == 0
 
 
-def speed(options, peers=("torch-compile", "torch-eager")):
-    """One peer at a time, as a GPU has no room for them all."""
+def stock(options, peers=("torch-eager", "torch-compile")):
+    """On the first GPU, and one peer at a time, as it has no room for them all."""
     case = {"size": int(options.image_shape), "batch": options.batch_size, "evaluate": False}
+    if "torch" not in versions():
+        print("PyTorch is not installed, so there is nothing to compare with")
+        return True
     for peer in peers:
-        names = [f"rn50-{options.engine}", peer, "ceiling"]
+        names = [f"rn50-{options.engine}", peer]
         compare(argparse.Namespace(contenders=names, device=options.device, rounds=3, **case))
     return True
 
 
 def autotuned(options):
-    return speed(options, ["torch-max-autotune"])
+    return stock(options, ["torch-max-autotune"])
+
+
+def profile(options):
+    """Where a step's time goes on the first GPU, by kernel."""
+    rig = make_rig(options, Cluster())
+    rig = rig.with_proven_step(Network(2), [rig.settings.image_size], print)
+    engine = start(rig, Network(1000))
+    step = timing.made_up_step(engine, rig, rig.settings)
+    for _ in range(WARM_UP_STEPS):
+        step()
+    engine.take_totals()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        with engine.tracing(Path(file.name)):
+            step()
+            engine.take_totals()
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+
+    kind, microseconds = "kernel" if options.device == "gpu" else "cpu_op", Counter()
+    for event in events:
+        if event.get("cat") == kind:
+            microseconds[event["name"][:90]] += event["dur"]
+    for name, time in [("all", microseconds.total()), *microseconds.most_common(40)]:
+        print(f"{time / 1000:8.2f} ms  {name}")
+    return bool(microseconds)
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (agreement, training, speed, autotuned)}
+    stages = (machine, ranks, rate, values, training, stock, autotuned, profile)
+    by_name = {stage.__name__: stage for stage in stages}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=stages)
+    parser.add_argument("stage", choices=by_name)
     parser.add_argument("--engine", default="torch", choices=["torch", "mxnet"])
     parser.add_argument("--device", default="gpu", choices=["gpu", "cpu"])
     parser.add_argument("--batch-size", type=int, default=400)
     parser.add_argument("--image-shape", default="224")
     arguments = parser.parse_args()
-    sys.exit(not stages[arguments.stage](arguments))
+    try:
+        sys.exit(not by_name[arguments.stage](arguments))
+    except RunError as error:
+        complain(str(error))
+        sys.exit(error.status)

@@ -26,21 +26,22 @@ def rn50(case, engine):
         evaluate=case.evaluate,
     )
     rig, network = Rig.check(settings, Cluster(), []), Network(1000)
+    rig = rig.with_proven_step(network, [] if case.evaluate else [case.size], print)
     engine = rig.engine(network, network.initial_state(0), settings)
     return timing.made_up_step(engine, rig, settings), engine.take_totals
 
 
-def torchvision(case, compile_mode=None, keep_memory=False):
+def stock_torch(case, compile_mode=None, keep_memory=False):
     """Its batch is already normalised and on the device, which rn50's is not."""
     import torch
 
-    from benchmarks.harness import torchvision_models
+    from benchmarks.stock_resnet import resnet50
 
     if keep_memory:
         hardware.keep_freed_memory()
     device = "cuda" if case.device == "gpu" else "cpu"
     torch.backends.cudnn.benchmark = True
-    model = torchvision_models().resnet50().to(device, memory_format=torch.channels_last)
+    model = resnet50().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=5e-5, foreach=True)
     images = torch.randn(case.batch, case.size, case.size, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(1000, (case.batch,), device=device)
@@ -115,10 +116,10 @@ def uses_bfloat16(case):
 CONTENDERS = {
     "rn50-torch": lambda case: rn50(case, "torch"),
     "rn50-mxnet": lambda case: rn50(case, "mxnet"),
-    "torch-eager": torchvision,
-    "torch-eager-malloc": lambda case: torchvision(case, keep_memory=True),
-    "torch-compile": lambda case: torchvision(case, "default"),
-    "torch-max-autotune": lambda case: torchvision(case, "max-autotune"),
+    "torch-eager": stock_torch,
+    "torch-eager-malloc": lambda case: stock_torch(case, keep_memory=True),
+    "torch-compile": lambda case: stock_torch(case, "default"),
+    "torch-max-autotune": lambda case: stock_torch(case, "max-autotune"),
     "mxnet-module": mxnet_module,
     "ceiling": ceiling,
 }

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .cluster import Cluster
-from .hardware import Gpu, core_of
+from .gpus import Gpu
+from .hardware import core_of
 
 _SYSTEM = Path("/sys")
 

@@ -35,7 +35,7 @@ class Cluster:
     @classmethod
     def join(cls) -> "Cluster":
         """Meet the other ranks, if a launcher started this process."""
-        launched, expected = launched_rank(), _launcher_value(_LAUNCHER_SIZES)
+        launched, expected = launched_rank(), launched_size()
         if launched is None or expected == 1:
             return cls()
         try:
@@ -123,6 +123,10 @@ class Cluster:
 
 def launched_rank() -> int | None:
     return _launcher_value(_LAUNCHER_RANKS)
+
+
+def launched_size() -> int | None:
+    return _launcher_value(_LAUNCHER_SIZES)
 
 
 def _start_mpi(rank: int, size: int | None) -> Any:

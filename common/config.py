@@ -40,9 +40,15 @@ class MachineSettings(Settings):
     threads: int | None = option(
         None, "compute threads a rank; default: its share of the cores", least=1, most=1024
     )
-    compile: bool | None = option(None, "compile the torch model; default: on a GPU only")
-    fused: bool = option(True, "on a CPU, use rn50's own kernels")
-    cuda_graph: bool = option(True, "on a GPU, replay the torch engine's step as one CUDA graph")
+    fused: bool | None = option(
+        None, "run the torch engine on rn50's own kernels; default: as the self-test finds"
+    )
+    compile: bool | None = option(
+        None, "use torch.compile in their place; default: on a GPU, if they are not used"
+    )
+    cuda_graph: bool | None = option(
+        None, "replay the torch engine's step as one CUDA graph; default: as the self-test finds"
+    )
     gpus: str | None = option(None, "each host's GPUs, as in 0,1,2,3; default: all, in order")
     bind: bool = option(False, "give each rank cores of its own, on its GPU's NUMA node")
 
@@ -196,14 +202,16 @@ class StepSettings(UpdateSettings, InputSettings, MachineSettings):
         None, "accumulate as needed to keep --global-batch-size in batches this large", least=1
     )
 
-    def fitted(self, ranks: int) -> Self:
-        """With the accumulation that this many ranks need."""
+    def fitted(self, ranks: int, room: int = MAX_BATCH) -> Self:
+        """With the accumulation that this many ranks need, on devices with room for that many
+        images."""
         if ranks % self.bn_group:
             raise InputError(f"{ranks} rank(s) do not divide into a --bn-group of {self.bn_group}")
         if self.batch_size or self.accumulate > 1 or not self.max_batch_size:
             return self
         share = self.rank_batch_size(ranks)
-        size = next(n for n in range(min(share, self.max_batch_size), 0, -1) if share % n == 0)
+        most = min(share, self.max_batch_size, room)
+        size = next(n for n in range(most, 0, -1) if share % n == 0)
         return replace(self, accumulate=share // size)
 
 

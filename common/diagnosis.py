@@ -1,36 +1,32 @@
 """What `rn50 doctor` looks at. Each check gives facts, and faults that end with their remedy."""
 
-import importlib.metadata
+import importlib
 import os
-import platform
 import re
 import shutil
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import __version__, hardware
+from . import hardware
 from .cluster import Cluster
 from .config import MachineSettings
-from .engines.choice import Machine, place
-from .errors import InputError
+from .engines.choice import Machine, import_engine, place
+from .engines.ladder import compiler_obstacle
+from .engines.protocol import Placement
+from .errors import InputError, RunError
+from .gpus import visible_gpus
+from .isolation import CallFailed, call_isolated
+from .versions import PACKAGES, versions
 
-_PACKAGES = (
-    *("numpy", "mpi4py", "mpich", "mxnet", "mxnet-cu112", "horovod", "torch"),
-    *("nvidia-dali-cuda110", "nvidia-dali-cuda120", "pillow", "mlperf-logging"),
-)
 _LEAST_SHARED_MEMORY = 512 << 20
 _ALLREDUCE_FLOATS = 25_557_032  # ResNet-50's gradient
-_TRIAL_SECONDS = 180
-_LAUNCHER_VARIABLES = ("PMI", "OMPI_", "HYDRA_")
 
 
 @dataclass
@@ -41,9 +37,14 @@ class Findings:
 
 def examine_rank(cluster: Cluster) -> Findings:
     """Collective."""
-    machine = Machine.probe(MachineSettings(), cluster)
     found = Findings({"host": cluster.hosts[cluster.rank], "versions": versions()})
-    found.facts["devices"] = [gpu.name for gpu in machine.gpus] or [hardware.cpu_name()]
+    try:
+        machine = Machine.probe(MachineSettings(), cluster)
+    except InputError as error:  # on every rank
+        found.faults.append(str(error))
+        machine = Machine.probe(MachineSettings(device="cpu"), cluster)
+    gpus = visible_gpus() if machine.gpu else []
+    found.facts["devices"] = [gpu.name for gpu in gpus] or [hardware.cpu_name()]
     _check_engines(found, machine, cluster)
     _check_mpi(found, cluster)
     _check_cores(found, machine, cluster)
@@ -58,7 +59,7 @@ def examine_rank(cluster: Cluster) -> Findings:
 
 
 def compare_ranks(ranks: list[Findings]) -> Iterator[str]:
-    for name in ("rn50", "python", *_PACKAGES):
+    for name in ("rn50", "python", *PACKAGES):
         hosts = {rank.facts["versions"].get(name, "none"): rank.facts["host"] for rank in ranks}
         if len(hosts) > 1:
             where = " and ".join(f"{version} on {host}" for version, host in hosts.items())
@@ -77,14 +78,6 @@ def time_allreduce(cluster: Cluster) -> dict[str, float]:
     return {"seconds": median, "gigabytes_per_second": gradient.nbytes / median / 1e9}
 
 
-def versions() -> dict[str, str]:
-    found = {"rn50": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
 def _check_engines(found: Findings, machine: Machine, cluster: Cluster) -> None:
     obstacles = {}
     for name in ("mxnet", "torch"):
@@ -93,11 +86,9 @@ def _check_engines(found: Findings, machine: Machine, cluster: Cluster) -> None:
         except InputError as error:
             obstacles[name] = str(error)
             continue
-        code = (
-            f"from {__package__}.engines.choice import import_engine, Placement; "
-            f"import_engine({placement!r})"
-        )
-        if failure := _trial(code):
+        if name == "torch" and machine.gpu and (obstacle := compiler_obstacle()):
+            found.faults.append(f"the fused GPU step cannot be built: {obstacle}")
+        if failure := _trial(partial(_load_engine, placement)):
             obstacles[name] = failure
             found.faults.append(failure)
     found.facts["engines"] = {name: obstacles.get(name, "usable") for name in ("mxnet", "torch")}
@@ -112,16 +103,17 @@ def _check_mpi(found: Findings, cluster: Cluster) -> None:
         found.facts["mpi"] = " ".join(MPI.Get_library_version().splitlines()[0].split())
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             found.faults.append("MPI lacks MPI_THREAD_MULTIPLE; use a build of it with threads")
-    if "horovod" in found.facts["versions"] and found.facts["engines"]["mxnet"] == "usable":
-        code = f"from {__name__} import refuse_two_mpi_libraries as check; check()"
-        if failure := _trial(code):
-            found.faults.append(
-                f"Horovod does not fit this MPI ({failure}); remove the environment and run "
-                "scripts/setup.sh with the right mpirun on the PATH"
-            )
+    uses_horovod = (
+        "horovod" in found.facts["versions"] and found.facts["engines"]["mxnet"] == "usable"
+    )
+    if uses_horovod and (failure := _trial(_refuse_two_mpi_libraries)):
+        found.faults.append(
+            f"Horovod does not fit this MPI ({failure}); remove the environment and run "
+            "scripts/setup.sh with the right mpirun on the PATH"
+        )
 
 
-def refuse_two_mpi_libraries() -> None:
+def _refuse_two_mpi_libraries() -> None:
     import mpi4py
 
     mpi4py.rc.initialize = False
@@ -129,7 +121,7 @@ def refuse_two_mpi_libraries() -> None:
         importlib.import_module(module)
     loaded = set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", Path("/proc/self/maps").read_text()))
     if len(loaded) > 1:
-        sys.exit(f"it and mpi4py load {' and '.join(sorted(loaded))}")
+        raise RunError(f"it and mpi4py load {' and '.join(sorted(loaded))}")
 
 
 def _check_cores(found: Findings, machine: Machine, cluster: Cluster) -> None:
@@ -150,19 +142,14 @@ def _check_cores(found: Findings, machine: Machine, cluster: Cluster) -> None:
         )
 
 
-def _trial(code: str) -> str | None:
-    """Runs code in a process of its own, since a broken library may crash. None if it works."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_VARIABLES)}
-    code = f"import sys; sys.path[:0] = {sys.path!r}; {code}"
+def _trial(function: Callable[[], None]) -> str | None:
+    """A broken library may crash, so it gets a process of its own. None if it works."""
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", code],
-            capture_output=True,
-            text=True,
-            env=env,
-            timeout=_TRIAL_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"loading took over {_TRIAL_SECONDS} s; check the driver and the file system"
-    last = (done.stderr.strip() or f"it crashed with status {done.returncode}").splitlines()[-1]
-    return last.rpartition("InputError: ")[2] if done.returncode else None
+        call_isolated(function)
+    except CallFailed as failure:
+        return str(failure)
+    return None
+
+
+def _load_engine(placement: Placement) -> None:
+    import_engine(placement)

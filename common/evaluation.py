@@ -8,7 +8,8 @@ import numpy as np
 
 from .cluster import Cluster
 from .data.dataset import Dataset
-from .data.loader import Decoder, Loader
+from .data.decoding import Decoder
+from .data.loader import Loader
 from .data.sampler import Sampler
 from .engines.protocol import Learner
 from .resnet import Network, pack_statistics, unpack_statistics
@@ -37,7 +38,7 @@ class Evaluator:
     ) -> None:
         plans = Sampler(len(data), batch_size, cluster.rank, cluster.size).evaluation()
         self.batches, self._cluster = len(plans), cluster
-        self._loader = Loader(data, itertools.cycle(plans), decoder.decode, depth)
+        self._loader = Loader(data, itertools.cycle(plans), decoder.submit, depth)
 
     def score(self, engine: Learner, on_batch: Callable[[], None] = lambda: None) -> Score:
         """Collective."""

@@ -19,11 +19,15 @@ def explain(error: BaseException, batch: tuple[int, int] | None = None) -> RunEr
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("interrupted")
     cause = traceback.format_exception_only(error)[-1].strip()
-    if batch and (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(cause)):
+    if batch and is_out_of_memory(error):
         advice = f"out of memory at batch {batch[0]}; {_smaller_batch(*batch)}"
         return RunError(f"{advice}\n{cause.splitlines()[0]}")
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     return RunError(f"{cause}\n{frames}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _smaller_batch(batch_size: int, accumulate: int) -> str:

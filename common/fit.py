@@ -67,11 +67,17 @@ def fit(
         )
 
     recorder.log.start("init_start")
+    sides, note = training_sides(settings), recorder.terminal.note
+    examples = settings.num_examples or settings.training_data.most_samples()
+    rig = rig.with_proven_step(Network(2), sides, note, examples * settings.num_epochs)
+    rig = rig.with_proven_decoding(note)
     rig.import_framework()
     train_decoder, val_decoder = rig.decoder(), rig.decoder()
-    engines, sides = [], training_sides(settings)
+    engines = []
     if settings.num_classes:
         engines = build(Network(settings.num_classes), warm_up=True)
+    elif rig.gpu:  # all but the dense layer is then loaded and tuned
+        build(Network(2), warm_up=True)
     else:
         rig.compile_kernels(Network(2))
     cluster.barrier()
@@ -89,7 +95,7 @@ def fit(
     plans, depth = sampler.run(seed, settings.num_epochs, step, sides), settings.dali_prefetch_queue
     checkpoints = recorder.folder.path / CHECKPOINTS
     with (
-        closing(Loader(train, plans, train_decoder.decode, depth, settings.crop_areas)) as loader,
+        closing(Loader(train, plans, train_decoder.submit, depth, settings.crop_areas)) as loader,
         closing(Evaluator(val, val_decoder, rig.batch_size, depth, cluster)) as evaluator,
         closing(Saver(settings, checkpoints, cluster, describe, recorder.saved)) as saver,
     ):
@@ -103,10 +109,10 @@ def fit(
         if start:
             restore(engine, start.state, network, cluster)
             start.state.clear()  # hundreds of megabytes
-        say(rig.describe(engine, train_decoder))
         saver.catch_signals()
         with cluster.agreement():
-            recorder.begin(train, val, facts, sampler.steps_per_epoch)
+            paths = rig.describe(engine, train_decoder)
+            recorder.begin(paths, train, val, facts, sampler.steps_per_epoch)
         parts = (engine, network, loader, evaluator, saver, recorder, watchdog)
         status = Loop(settings, rig, *parts, sampler.steps_per_epoch, step).run()
         watchdog.at("saving", patient=True)

@@ -43,6 +43,7 @@ class Growing:
             now.samples + before.samples,
             now.skipped_steps + before.skipped_steps,
             now.forward_seconds,
+            now.busy_seconds + before.busy_seconds,
         )
 
     def logits(self, images: Images) -> np.ndarray:

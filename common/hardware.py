@@ -1,71 +1,15 @@
-"""What this machine offers a rank, found without importing a framework."""
+"""The cores and memory that this machine offers a rank, found without importing a framework."""
 
 import ctypes
 import math
 import os
 import platform
 import resource
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from .cluster import Cluster
-from .errors import InputError
 
-_CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
 _MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: tuple[int, int]
-    bus_id: str = ""
-    memory_bytes: int = 0
-
-
-def visible_gpus() -> list[Gpu]:
-    """Ask the CUDA driver, which unlike NVML obeys CUDA_VISIBLE_DEVICES."""
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    gpus = []
-    for index in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        name, bus_id = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
-        memory = ctypes.c_size_t()
-        cuda.cuDeviceGet(ctypes.byref(device), index)
-        cuda.cuDeviceGetName(name, len(name), device)
-        cuda.cuDeviceGetAttribute(ctypes.byref(major), _CUDA_CAPABILITY_MAJOR, device)
-        cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_CAPABILITY_MINOR, device)
-        cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)
-        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        capability = (major.value, minor.value)
-        gpus.append(Gpu(name.value.decode(), capability, bus_id.value.decode(), memory.value))
-    return gpus
-
-
-def gpu_index(
-    device: str | None, gpus: list[Gpu], cluster: Cluster, listed: Sequence[int] = ()
-) -> int | None:
-    """Which GPU this rank takes, or None for the CPU."""
-    if device == "gpu" and not gpus:
-        raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
-    if device == "cpu" or not gpus:
-        return None
-    if len(gpus) == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
-        return 0  # Slurm shows each rank only its own GPU
-    usable = [index for index in listed or range(len(gpus)) if index < len(gpus)]
-    if len(cluster.local_ranks) > len(usable):
-        raise InputError(
-            f"{len(cluster.local_ranks)} ranks on one host need a GPU each, but it shows "
-            f"{len(usable)}{' of --gpus' * bool(listed)}; start fewer ranks or give --device cpu"
-        )
-    return usable[cluster.local_rank]
 
 
 def cpu_has_bfloat16() -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import cli, nvidia
 from .cluster import launched_rank
 from .errors import InputError
-from .hardware import visible_gpus
+from .gpus import visible_gpus
 from .presets import BY_GPU_COUNT
 from .terminal import complain
 
@@ -39,8 +39,9 @@ def layout(environment: Mapping[str, str]) -> tuple[int, list[str]]:
     """How many ranks to start, and on which hosts. No host means this one."""
     hosts = environment.get("HOSTS", "").replace(",", " ").split()
     nodes = _count(environment, "DGXNNODES") or len(hosts) or 1
-    gpus = _count(environment, "DGXNGPU") or len(visible_gpus()) or 1
-    return _count(environment, "RANKS") or nodes * gpus, hosts
+    if ranks := _count(environment, "RANKS"):
+        return ranks, hosts
+    return nodes * (_count(environment, "DGXNGPU") or len(visible_gpus()) or 1), hosts
 
 
 def train_flags(environment: Mapping[str, str], words: list[str]) -> list[str]:

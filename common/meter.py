@@ -27,7 +27,8 @@ class EpochTimes:
     loss: float | None
     images: int
     seconds: float
-    input_wait_share: float
+    idle_share: float  # of the device that stood idle longest
+    input_wait_share: float  # as much of a device's idle time as its host spent waiting for images
     # In step with each other, all ranks take equally long. This is the part that each does alone.
     rank_step_seconds: list[float]
     timings: int
@@ -40,10 +41,12 @@ class Meter:
         self.start_epoch(0, 0.0)
 
     def start_epoch(self, step: int, waited_seconds: float) -> None:
+        self._engine.take_totals()  # an evaluation's time is not the epoch's
         self._first_step = self.reported_step = step
         self._started = self._reported_at = time.perf_counter()
         self._waited_before = waited_seconds
         self._sums = np.zeros(2)
+        self._busy_seconds = 0.0
         self._forward_seconds: list[float] = []
 
     def interval(self, step: int) -> Interval:
@@ -58,22 +61,30 @@ class Meter:
         rate = steps * self._global_batch / (now - self._reported_at)
         self.reported_step, self._reported_at = step, now
         self._sums += sums
+        self._busy_seconds += mine.busy_seconds
         self._forward_seconds.append(mine.forward_seconds)
         return Interval(_mean_loss(sums), rate, mine.skipped_steps)
 
     def end_epoch(self, waited_seconds: float, passes_a_step: int) -> EpochTimes:
         """Collective."""
-        waited, steps = waited_seconds - self._waited_before, self.reported_step - self._first_step
-        alone = statistics.median_low(self._forward_seconds) * passes_a_step + waited / steps
-        waits, alones = zip(*self._cluster.gather((waited, alone)), strict=True)
         seconds = self._reported_at - self._started
-        share = min(max(waits) / seconds, 1)
-        loss, images, timings = (
-            _mean_loss(self._sums),
-            int(self._sums[1]),
-            len(self._forward_seconds),
+        idle = max(seconds - self._busy_seconds, 0)
+        # A host that is ahead of its device can wait for images at no cost.
+        starved = min(waited_seconds - self._waited_before, idle)
+        steps = self.reported_step - self._first_step
+        alone = statistics.median_low(self._forward_seconds) * passes_a_step + starved / steps
+
+        shares = self._cluster.gather((idle / seconds, starved / seconds, alone))
+        idle_shares, starved_shares, alones = zip(*shares, strict=True)
+        return EpochTimes(
+            loss=_mean_loss(self._sums),
+            images=int(self._sums[1]),
+            seconds=seconds,
+            idle_share=max(idle_shares),
+            input_wait_share=max(starved_shares),
+            rank_step_seconds=list(alones),
+            timings=len(self._forward_seconds),
         )
-        return EpochTimes(loss, images, seconds, share, list(alones), timings)
 
 
 def _mean_loss(sums: np.ndarray) -> float | None:

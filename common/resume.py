@@ -110,6 +110,9 @@ def _name_changes(before: dict[str, Any], now: dict[str, Any], say: Say) -> None
     # What an earlier release did not store, it ran with the default of.
     defaults = {name: fields_of(TrainSettings)[name].default for name in now}
     before = {name: value for name, value in defaults.items() if value is not None} | before
+    for name in ("fused", "cuda_graph"):  # up to 0.3.0, their default was stored as true
+        if before.get(name) is True and name not in now:
+            del before[name]
     for name in sorted(before.keys() | now.keys()):
         if (old := before.get(name, "unset")) != (new := now.get(name, "unset")):
             say(f"Changed: {flag(name)} from {old} to {new}")

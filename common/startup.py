@@ -1,22 +1,42 @@
 """What `train` and `eval` do before any tensor exists: quick checks, then the slow imports."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 
 from .cluster import Cluster
-from .config import EvalSettings, StepSettings, UpdateSettings
+from .config import MAX_BATCH, EvalSettings, StepSettings, UpdateSettings
 from .data.batches import made_up_batch
-from .data.loader import Decoder, choose_decoder, make_decoder
+from .data.decoding import Decoder, Decoding
 from .data.locations import Location
 from .engines.choice import Machine, import_engine, place
-from .engines.protocol import Engine, Job, Learner, Placement
+from .engines.ladder import step_ladder
+from .engines.protocol import WARM_UP_STEPS, Engine, Job, Learner, Placement
 from .errors import InputError
+from .gpus import Gpu, claim_gpu
 from .resnet import Network, State
+from .selftest import SelfTest
+from .versions import machine_identity
 
-# On a GPU, two steps compile and autotune, and the third runs as all later ones will.
-WARM_UP_STEPS = 3
+Say = Callable[[str], None]
+
+# What the plain 16-bit step needs: 21 GB for 400 images of 224 px, and a little to spare.
+_BYTES_A_PIXEL = 1100
+_RESERVED_BYTES = 4 << 30  # for weights, workspaces, NCCL and DALI
+
+
+def room_for_images(settings: StepSettings, cluster: Cluster) -> int:
+    """The largest batch that fits every rank's device. Collective."""
+    _, gpu = claim_gpu(settings.device, cluster, settings.gpu_list)
+    return min(cluster.gather(images_that_fit(settings, gpu) if gpu else MAX_BATCH))
+
+
+def images_that_fit(settings: StepSettings, gpu: Gpu) -> int:
+    each = _BYTES_A_PIXEL * settings.image_size**2 * (2 if settings.dtype == "float32" else 1)
+    free = max(gpu.memory_bytes - _RESERVED_BYTES, gpu.memory_bytes // 4)
+    return max(free // each, 1)
 
 
 @dataclass(frozen=True)
@@ -28,7 +48,8 @@ class Rig:
     placement: Placement
     batch_size: int
     accumulate: int
-    cores: int
+    decoding: Decoding
+    gpu: Gpu | None
 
     @classmethod
     def check(
@@ -41,8 +62,14 @@ class Rig:
             for location in data:
                 location.paths()
             batch_size = settings.rank_batch_size(cluster.size, accumulate)
-            choose_decoder(settings)
+            decoding = Decoding.first_choice(settings, batch_size, machine.cores, machine.gpu_index)
             placement = place(settings, machine, cluster)
+        # What one rank lacks, none takes, so that all have the same ladders to climb.
+        unfused, no_dali = cluster.any(not placement.fused, decoding.library == "pillow")
+        placement = replace(placement, fused=not unfused)
+        if no_dali:
+            decoding = replace(decoding.on_cpu, library="pillow")
+
         choices = cluster.gather(f"{placement.engine} in {placement.dtype} on {placement.device}")
         with cluster.agreement():
             if len(set(choices)) > 1:
@@ -50,11 +77,36 @@ class Rig:
                     f"the ranks chose {' and '.join(sorted(set(choices)))}; "
                     "give --engine, --dtype and --device"
                 )
-        return cls(settings, cluster, placement, batch_size, accumulate, machine.cores)
+        return cls(settings, cluster, placement, batch_size, accumulate, decoding, machine.gpu)
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.cluster.size * self.accumulate
+
+    def with_proven_step(
+        self, network: Network, training_sizes: Collection[int], say: Say, images: float = inf
+    ) -> "Rig":
+        """With the path that the self-test picks for a run over that many images. It comes before
+        the framework's import, as its trials need the device to themselves. Collective."""
+        update = self.settings if training_sizes else None
+        assert update is None or isinstance(update, UpdateSettings)
+        ladder = step_ladder(self.settings, self._job(network, update), training_sizes)
+        test = self._self_test(say)
+        if self.gpu and self.placement.engine == "torch":
+            batches = images / (self.batch_size * self.cluster.size)
+            return replace(self, placement=test.fastest_that_agrees(ladder, batches))
+        return replace(self, placement=test.first_that_agrees(ladder))
+
+    def with_proven_decoding(self, say: Say) -> "Rig":
+        """Collective."""
+        return replace(self, decoding=self.decoding.proven(self._self_test(say)))
+
+    def _self_test(self, say: Say) -> SelfTest:
+        return SelfTest(self.cluster, machine_identity(self.gpu, self.cluster), say)
+
+    def _job(self, network: Network, update: UpdateSettings | None) -> Job:
+        size = self.settings.image_size
+        return Job(network, size, self.batch_size, self.placement, self.cluster, update)
 
     def import_framework(self) -> None:
         """Collective."""
@@ -64,13 +116,11 @@ class Rig:
     def decoder(self) -> Decoder:
         """Collective."""
         with self.cluster.agreement():
-            return make_decoder(self.settings, self.batch_size, self.cores, self.placement.gpu)
+            return self.decoding.start()
 
     def engine(self, network: Network, state: State, update: UpdateSettings | None) -> Engine:
         """Collective."""
-        size = self.settings.image_size
-        job = Job(network, size, self.batch_size, self.placement, self.cluster, update)
-        engine = import_engine(self.placement)(job)
+        engine = import_engine(self.placement)(self._job(network, update))
         engine.load_state(state)
         return engine
 
@@ -79,13 +129,15 @@ class Rig:
     ) -> None:
         """Compile, autotune and allocate on made-up data, then undo every change. Collective."""
         state, batch = engine.state(), made_up_batch(self.batch_size)
+        calls = 1 if self.placement.gpu is None else WARM_UP_STEPS
         for side in sorted(set(sides), reverse=True):  # the smaller reuse the memory of the largest
-            images = train_decoder.decode(replace(batch, side=side))
-            for _ in range(1 if self.placement.gpu is None else WARM_UP_STEPS):
+            images = train_decoder.submit(replace(batch, side=side))()
+            for _ in range(calls):
                 if self.accumulate > 1:
                     engine.train_step(images, batch.labels, lr=None)
                 engine.train_step(images, batch.labels, lr=1e-6)
-        engine.logits(val_decoder.decode(batch))
+        for _ in range(calls):
+            engine.logits(val_decoder.submit(batch)())
         engine.take_totals()
         engine.load_state(state)
 

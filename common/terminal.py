@@ -33,6 +33,11 @@ class Terminal:
         if self._speaks:
             print(printable(message), flush=True)
 
+    def note(self, message: str) -> None:
+        """About how the run is set up, and not about its results."""
+        if self._speaks:
+            warn(message)
+
     def result(self, values: dict[str, Any], line: str) -> None:
         self.say(line)
         if self._speaks and self._json_out:
@@ -78,8 +83,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def warn(message: str) -> None:
+    """From any rank."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
 def complain(message: str) -> None:
-    print(f"rn50: error: {printable(message)}", file=sys.stderr, flush=True)
+    warn(f"rn50: error: {message}")
 
 
 def _reaches_terminal(descriptor: int) -> bool:

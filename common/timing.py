@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .config import BenchStepSettings
-from .engines.protocol import Engine
+from .engines.protocol import WARM_UP_STEPS, Engine
 from .files import writing
-from .startup import WARM_UP_STEPS, Rig
+from .startup import Rig
 
 _LEAST_ROUNDS = 3
 _ROUND_SECONDS = 0.5  # long enough that waiting for the device at its end costs nothing

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Installs rn50 into .venv: scripts/setup.sh [mxnet | mxnet-cu112] [torch] [test]
-# With no argument it installs mxnet and torch. PYTHON picks the interpreter, RN50_VENV the folder.
+# With no argument it installs mxnet and torch. PYTHON picks the interpreter, RN50_VENV the folder,
+# and TORCH_CUDA (12 or 13) the build of PyTorch, which otherwise suits this machine's GPUs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${RN50_VENV:-$PWD/.venv}
 [ $# -gt 0 ] || set -- mxnet torch
 
 fail() { echo "setup: $*" >&2; exit 1; }
-install() { "$venv/bin/python" -m pip install -qq --constraint constraints.txt "$@"; }
+install() { "$venv/bin/python" -m pip install -qq --constraint "$venv/constraints.txt" "$@"; }
 suits() { "$1" -c "import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= $newest)" 2>/dev/null; }
 
 newest="(3, 99)"
@@ -51,7 +52,15 @@ suits "$venv/bin/python" ||
   fail "$venv has a Python too new for MXNet; remove that folder and run this again"
 export PATH=$venv/bin:$PATH
 
-wanted=$(cat pyproject.toml constraints.txt | cksum)
+# A build that was asked for stays, so that a machine with no GPU can install for those with one.
+[ -z "${TORCH_CUDA:-}" ] || echo "$TORCH_CUDA" >"$venv/torch-cuda"
+case $(cat "$venv/torch-cuda" 2>/dev/null || scripts/torch_cuda.sh) in
+  12) grep -Ev '^(torch|torchvision|triton)==' constraints.txt | cat - constraints-cuda12.txt ;;
+  13) cat constraints.txt ;;
+  *) rm "$venv/torch-cuda" && fail "TORCH_CUDA must be 12 or 13" ;;
+esac >"$venv/constraints.txt"
+
+wanted=$(cat pyproject.toml "$venv/constraints.txt" | cksum)
 for part in "$@"; do
   stamp=$venv/.rn50-$part
   [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || continue

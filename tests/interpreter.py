@@ -1,11 +1,15 @@
 """Runs the GPU kernels on the CPU, in Triton's interpreter, which has fp16 but no bf16."""
 
+import numpy as np
 import torch
 import triton.language as tl
 
 from common.engines.torch.gpu_kernels import batch_norm, folding, stem, tuning
 from common.engines.torch.model import ResNet
 from common.engines.torch.optimizer import Gradients
+from common.resnet import Network
+
+NETWORK = Network(5, ((64, 2, 1), (64, 1, 2)))  # every kind of block
 
 
 def use_tile(monkeypatch, index):
@@ -23,6 +27,21 @@ def use_few_programs(monkeypatch):
     monkeypatch.setattr(folding, "_DEPTH", tl.constexpr(64))
     monkeypatch.setattr(stem, "_ROWS", tl.constexpr(128))
     monkeypatch.setattr(stem, "_SQUARES", tl.constexpr(1024))
+
+
+def scrambled_state(network):
+    state, random = network.initial_state(0), np.random.default_rng(0)
+    for unit in network.units:  # some scales are negative
+        for part in ("weight", "bias", "running_mean"):
+            state[f"{unit.norm}.{part}"] += random.standard_normal(unit.outputs, np.float32)
+    return state
+
+
+def group_batch(rank):
+    """Images, and their features' gradient. The ranks' statistics differ."""
+    torch.manual_seed(rank)
+    images = torch.randint(128 << rank, (2, 17, 17, 3), dtype=torch.uint8)
+    return images, torch.randn(2, NETWORK.features)
 
 
 def through_trunk(kind, network, state, dtype, images, gradient, group=None):

@@ -39,6 +39,22 @@ def shared_norm(name, folder, cluster):
     np.savez(folder / f"shared{cluster.rank}.npz", cpus=cpus, **engine.state())
 
 
+def fused_group(name, folder, cluster):
+    import pytest
+    import torch
+
+    from common.engines.torch.allreduce import join_process_group
+    from common.engines.torch.gpu_kernels.trunk import GpuTrunk
+    from tests import interpreter
+
+    interpreter.use_few_programs(pytest.MonkeyPatch())
+    join_process_group(cluster, torch.device("cpu"))
+    network, group = interpreter.NETWORK, torch.distributed.group.WORLD
+    state, batch = interpreter.scrambled_state(network), interpreter.group_batch(cluster.rank)
+    found = interpreter.through_trunk(GpuTrunk, network, state, torch.float32, *batch, group)
+    np.savez(folder / f"group{cluster.rank}.npz", **found)
+
+
 def overflow(name, folder, cluster):
     """Only rank 1's gradient overflows."""
     engine = make_engine(name, cluster=cluster, dtype="float16")

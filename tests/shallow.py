@@ -30,8 +30,8 @@ def slow_input(seconds):
     """From then on, as a failing disk would be."""
 
     def action(loop):
-        decode = loop.loader._decode
-        loop.loader._decode = lambda batch: (time.sleep(seconds), decode(batch))[1]
+        submit = loop.loader._submit
+        loop.loader._submit = lambda batch: (time.sleep(seconds), submit(batch))[1]
 
     return action
 

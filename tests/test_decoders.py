@@ -1,8 +1,10 @@
 """Both decoders against the pixels that went into each file."""
 
+import io
 import struct
 import zlib
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,14 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from common.data import images
-from common.data.batches import read_batch
+from common.cluster import Cluster
+from common.data import dali_graph, images
+from common.data.batches import made_up_batch, read_batch
 from common.data.dali_decoder import DaliDecoder
 from common.data.dataset import BadImage
+from common.data.decoding import Decoding
 from common.data.loader import Loader
 from common.data.pillow_decoder import PillowDecoder
 from common.data.sampler import Sampler
-from common.errors import InputError
+from common.errors import InputError, RunError
+from common.selftest import SelfTest
 from tests.support import encode, load, picture, write
 
 SIZE = 32
@@ -85,19 +90,21 @@ ODDITIES = {
 class DaliThroughout(DaliDecoder):
     """The graph that a GPU runs, resize and flip included, on the CPU."""
 
-    def _build(self, decodes=True):
+    def _build(self):
         self._dali_resizes = True
-        return super()._build(decodes)
+        return super()._build()
 
-    def decode(self, batch):
-        return super().decode(batch).as_array()
+    def submit(self, batch):
+        pending = super().submit(batch)
+        return lambda: pending().as_array()
 
 
-@pytest.fixture(scope="module", params=["pillow", "dali", "dali-throughout"])
+@pytest.fixture(scope="module", params=["pillow", "dali", "gpu-crops", "gpu-whole-images"])
 def decoder(request):
-    if request.param == "pillow":
-        return PillowDecoder(SIZE, 2)
-    return (DaliDecoder if request.param == "dali" else DaliThroughout)(SIZE, 4, 2, None, 0.65)
+    if request.param in ("pillow", "dali"):
+        return Decoding(request.param, SIZE, 4, 2).start()
+    whole_images = request.param == "gpu-whole-images"
+    return DaliThroughout(Decoding("dali", SIZE, 4, 2, depth=3, whole_images=whole_images))
 
 
 def one_image(folder, content):
@@ -111,7 +118,7 @@ def assert_shows(decoder, data, source, mean_error=2):
         batch = read_batch(data, plan, (0.05, 1))
         assert plan.draws is None or 0 < batch.flips.sum() < 4
         for found, (top, left, height, width), flip in zip(
-            decoder.decode(batch), batch.boxes, batch.flips, strict=True
+            decoder.submit(batch)(), batch.boxes, batch.flips, strict=True
         ):
             crop = source.convert("RGB").crop((left, top, left + width, top + height))
             expected = np.asarray(crop.resize((SIZE, SIZE), Image.Resampling.BILINEAR), float)
@@ -149,7 +156,7 @@ def test_a_bad_image_is_named(decoder, tmp_path, content, cause):
     for name in "abd":
         write(tmp_path / "class" / f"{name}.jpg", JPEG)
     write(tmp_path / "class" / "c.jpg", content)
-    loader = Loader(load(tmp_path), Sampler(4, 4).evaluation(), decoder.decode, 2)
+    loader = Loader(load(tmp_path), Sampler(4, 4).evaluation(), decoder.submit, 2)
     with closing(loader), pytest.raises(InputError, match=rf"class/c\.jpg: .*{cause}"):
         next(loader)
 
@@ -164,3 +171,62 @@ def test_a_corrupt_header_never_crashes(position, junk, oddity):
     except BadImage:
         return
     assert (decoded.size, decoded.mode) == ((width, height), "RGB")
+
+
+def test_batches_in_flight_keep_their_order_past_one_that_dali_rejects(tmp_path, capsys):
+    for index in range(8):
+        write(tmp_path / "class" / f"{index}.jpg", encode(picture(index), quality=98))
+    data = load(tmp_path)
+    batches = [read_batch(data, plan, (1, 1)) for plan in Sampler(8, 2).evaluation()]
+    # Pillow reads a TGA file, and DALI does not.
+    batches[1].images[0] = memoryview(encode(picture(2), "TGA"))
+    decoder = DaliThroughout(Decoding("dali", SIZE, 2, 2, depth=3))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(images, "decode", lambda encoded: Image.open(io.BytesIO(encoded)))
+        for batch, pending in [(batch, decoder.submit(batch)) for batch in batches]:
+            expected = PillowDecoder(SIZE, 1).submit(batch)()
+            assert np.abs(pending().astype(float) - expected).mean() < 2
+    assert capsys.readouterr().err.count("DALI has rejected 1 batch(es), left to Pillow") == 1
+
+
+def test_running_out_of_memory_is_not_hidden_by_pillow():
+    def fail():
+        raise RuntimeError("Can't allocate 1073741824 bytes on device 0")
+
+    decoder = DaliThroughout(Decoding("dali", SIZE, 2, 2, depth=2))
+    pending = decoder.submit(made_up_batch(2))
+    decoder._pipeline.outputs = fail
+    with pytest.raises(RunError, match="DALI failed: Can't allocate"):
+        pending()
+
+
+@pytest.mark.parametrize("whole_images", [False, True])
+def test_dali_accepts_the_gpus_graph(whole_images, monkeypatch):
+    way = Decoding("dali", 224, 400, 6, gpu=0, depth=5, whole_images=whole_images)
+    pipeline = dali_graph.dali.Pipeline
+    monkeypatch.setattr(dali_graph.dali, "Pipeline", lambda b, t, _, **o: pipeline(b, t, None, **o))
+    graph = dali_graph.define_pipeline(way, resizes=True).serialize()
+    assert b"mixed" in graph and b"preallocate_width_hint" in graph
+
+
+def test_a_machine_whose_gpu_cannot_decode_uses_its_cpu():
+    said, way = [], Decoding("dali", SIZE, 4, 2, gpu=63, depth=2)
+    assert way.proven(SelfTest(Cluster(), "no such GPU", said.append)) == way.on_cpu
+    dropped = [line.split(": ")[1] for line in said if "dropped" in line]
+    assert dropped == [f"dropped decoding {part} on the GPU" for part in ("crops", "whole images")]
+
+
+@pytest.mark.parametrize("size", [32, 224])
+def test_the_decoding_trial_passes_right_pixels_and_catches_a_missed_flip(size, monkeypatch):
+    way = Decoding("dali", size, 16, 2, depth=3, whole_images=True)
+    assert way.trial() > 0 and way.on_cpu.trial() > 0
+
+    inputs = DaliDecoder._inputs
+
+    def unflipped(decoder, batch):
+        return inputs(decoder, replace(batch, flips=batch.flips & False))
+
+    monkeypatch.setattr(DaliDecoder, "_inputs", unflipped)
+    with pytest.raises(RunError, match="levels off Pillow's"):
+        way.trial()

@@ -1,5 +1,6 @@
 """The GPU kernels in Triton's interpreter, against autograd in float64."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,16 @@ from common.engines.torch.gpu_kernels.trunk import GpuTrunk
 from common.engines.torch.trunk import PlainTrunk
 from common.resnet import BN_EPSILON, Network
 from common.weights import load_weights
-from tests.interpreter import through_trunk, use_few_programs, use_tile
-from tests.support import make_engine, picture, random_batch, relative_error
+from tests.interpreter import (
+    NETWORK,
+    group_batch,
+    scrambled_state,
+    through_trunk,
+    use_few_programs,
+    use_tile,
+)
+from tests.support import launch, make_engine, picture, random_batch, relative_error
 
-NETWORK = Network(5, ((64, 2, 1), (64, 1, 2)))
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 each_gemm_tile = pytest.mark.parametrize("tile", range(len(gemm.TILES)))
@@ -143,14 +150,6 @@ def test_small_fp16_gradients_keep_the_norms_feedback(monkeypatch):
     assert products.sum().abs() < 0.02 * products.norm()
 
 
-def scrambled_state(network):
-    state, random = network.initial_state(0), np.random.default_rng(0)
-    for unit in network.units:  # some scales are negative
-        for part in ("weight", "bias", "running_mean"):
-            state[f"{unit.norm}.{part}"] += random.standard_normal(unit.outputs, np.float32)
-    return state
-
-
 def assert_trunk_is_plain(network, state, dtype, images):
     """In fp16, rounding flips ReLUs. So the yardstick is the plain trunk's own error there."""
     state = {name: np.float16(v) if v.ndim > 1 else v for name, v in state.items()}
@@ -215,3 +214,24 @@ def test_twenty_steps_follow_the_plain_losses(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(torch_engine, "choose_trunk", lambda job, model: GpuTrunk(model))
     assert plain[-1] < 0.8 * plain[0]
     assert list(losses(dtype)) == pytest.approx(plain, rel=tolerance)
+
+
+def test_a_bn_group_is_one_batch(tmp_path):
+    done = launch("-m", "tests.ranks", "fused_group", "torch", tmp_path, ranks=2)
+    assert done.returncode == 0, done.stderr
+    ranks = [np.load(tmp_path / f"group{rank}.npz") for rank in (0, 1)]
+
+    batch = [torch.cat(halves) for halves in zip(*map(group_batch, (0, 1)), strict=True)]
+    expected = through_trunk(PlainTrunk, NETWORK, scrambled_state(NETWORK), torch.float64, *batch)
+    for name, value in expected.items():
+        parts = [rank[name] for rank in ranks]
+        found = np.concatenate(parts) if name in ("features", "evaluation") else sum(parts)
+        assert relative_error(found / (2 if "running" in name else 1), value) < 1e-4, name
+
+
+@pytest.mark.parametrize(("sm", "dtype"), [(80, "bfloat16"), (90, "float16"), (100, "bfloat16")])
+def test_no_kernel_spills_or_does_without_tensor_cores(sm, dtype, tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = launch("-m", "benchmarks.kernel_resources", sm, "--dtypes", dtype, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("_wgrad") > len(wgrad.TILES)

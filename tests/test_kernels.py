@@ -1,4 +1,4 @@
-"""The CPU kernels against PyTorch in float64, and the fused engines against the plain ones."""
+"""The CPU kernels against PyTorch in float64, and the fused step against the plain one."""
 
 import numpy as np
 import pytest
@@ -147,9 +147,9 @@ def one_step(name, **options):
     return engine.description, engine.take_totals().loss, logits, engine.state()
 
 
-def test_fused_step_is_the_plain_step(engine_name):
+def test_fused_step_is_the_plain_step():
     plain_way, plain_loss, plain_logits, plain = one_step("torch")
-    way, loss, logits, state = one_step(engine_name, fused=True)
+    way, loss, logits, state = one_step("torch", fused=True)
     assert "kernels" in way and "kernels" not in plain_way
     assert loss == pytest.approx(plain_loss, rel=1e-5)
     assert relative_error(logits, plain_logits) < 1e-4

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import binding, launch, nvidia
-from common.cluster import Cluster
-from common.hardware import Gpu, gpu_index
+from common.gpus import Gpu
 from common.results.mllog import caches_dropped
 from tests.support import ROOT, rn50, small_run, values, write
 from tests.test_results import HOSTILE, Page, scalars
@@ -98,7 +97,3 @@ def test_a_gpus_cores_come_from_its_pci_device(tmp_path, monkeypatch):
     monkeypatch.setattr(binding, "_SYSTEM", tmp_path)
     write(tmp_path / "bus/pci/devices/0000:3b:00.0/local_cpus", "00000001,0000000c\n")
     assert binding._cpus_near(Gpu("A100", (8, 0), "0000:3B:00.0")) == {2, 3, 32}
-
-
-def test_a_rank_takes_its_entry_of_gpus():
-    assert gpu_index(None, [Gpu("A100", (8, 0))] * 4, Cluster(), [2, 3]) == 2

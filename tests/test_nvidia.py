@@ -94,6 +94,13 @@ def test_a_config_resolves_to_nvidias_log(config, logged, epochs, evaluations, s
         assert (found["steps"], found["broken_rules"]) == (steps * epochs, [])
 
 
+def test_the_h100_presets_are_nvidias_configs_in_full():
+    sourced = json.loads(run_and_time(H100, "--dry-run").stdout)["settings"]
+    for ranks in (8, 64, 2528, 3584):
+        preset = plan(f"imagenet-{ranks}xh100", ranks)["settings"]
+        assert all(preset[name] == sourced[name] for name in ("dtype", "wd_form", "bind"))
+
+
 def test_a_crlf_config_keeps_its_batch_on_one_gpu_from_nvidias_own_folder(tmp_path):
     write(tmp_path / "common/__init__.py", "raise SystemExit('the wrong package')")
     done = run_and_time(H100 + " RANKS=1", "--dry-run", ending="\r", cwd=tmp_path)

@@ -12,7 +12,7 @@ from common.config import MachineSettings, TrainSettings
 from common.engines.choice import Machine, place
 from common.errors import InputError
 from common.flags import Parser, resolve, to_toml
-from common.hardware import Gpu
+from common.gpus import Gpu
 from common.options import flag
 from tests.support import rn50, write
 
@@ -100,27 +100,27 @@ def test_any_value_is_taken_or_refused_in_one_line(field, text):
         assert "\n" not in str(error)
 
 
-def placed(gpus, packages=EVERYTHING, **settings):
-    machine = Machine(gpus, packages, cores=4, cpu_bfloat16=True)
+def placed(gpu, packages=EVERYTHING, **settings):
+    machine = Machine(0 if gpu else None, gpu, packages, cores=4, cpu_bfloat16=True)
     placement = place(MachineSettings(**settings), machine, Cluster())
-    return placement.engine, placement.device, placement.dtype, placement.compile
+    return placement.engine, placement.device, placement.dtype, placement.fused
 
 
 def test_the_engine_suits_the_device():
-    assert placed([]) == ("mxnet", "cpu", "float32", False)
-    assert placed([A100]) == ("mxnet", "gpu", "float16", False)
-    assert placed([H100]) == ("torch", "gpu", "bfloat16", True)
-    assert placed([V100], {"mxnet", "torch"}) == ("torch", "gpu", "float16", True)
-    assert placed([H100], {"torch"}, device="cpu") == ("torch", "cpu", "bfloat16", False)
+    assert placed(None) == ("mxnet", "cpu", "float32", False)
+    assert placed(A100) == placed(Gpu("L40S", (8, 9))) == ("mxnet", "gpu", "float16", False)
+    assert placed(H100) == ("torch", "gpu", "bfloat16", True)
+    assert placed(V100, {"mxnet", "torch"}) == ("torch", "gpu", "float16", False)
+    assert placed(None, {"torch"}) == ("torch", "cpu", "bfloat16", False)
 
 
 def test_an_impossible_choice_names_the_way_out():
     with pytest.raises(InputError, match=r"no code for the H100 \(sm_90\).*--engine torch"):
-        placed([H100], engine="mxnet")
+        placed(H100, engine="mxnet")
     with pytest.raises(InputError, match=r"\[mxnet\] extra.*\[torch\] extra"):
-        placed([], set())
+        placed(None, set())
     with pytest.raises(InputError, match="shows no GPU"):
-        placed([], device="gpu")
+        Machine.probe(MachineSettings(device="gpu"), Cluster())
 
 
 def test_a_terminal_that_knows_only_ascii_gets_escapes():

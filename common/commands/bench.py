@@ -7,17 +7,20 @@ from typing import Any
 from .. import hardware, timing
 from ..cluster import Cluster
 from ..config import BenchInputSettings, BenchStepSettings
-from ..data.loader import make_decoder
+from ..data.decoding import Decoding
 from ..data.sampler import Sampler
 from ..data.sources import open_dataset
 from ..data.throughput import images_per_second
 from ..errors import Exit, InputError
 from ..failures import explain
 from ..flags import Parser, resolve
+from ..gpus import claim_gpu
 from ..options import fields_of, flag
 from ..resnet import Network
-from ..startup import Rig
+from ..selftest import SelfTest
+from ..startup import Rig, room_for_images
 from ..terminal import Terminal
+from ..versions import machine_identity
 from ..watchdog import Watchdog
 
 _HOST_TIME_SHARE = 0.25
@@ -46,20 +49,28 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         if arguments.part == "input":
             result = _time_input(arguments, cluster, terminal)
         else:
-            result = _time_engine(arguments, cluster, watchdog)
+            result = _time_engine(arguments, cluster, terminal, watchdog)
     terminal.result(*result)
     return Exit.DONE
 
 
-def _time_engine(arguments: Namespace, cluster: Cluster, watchdog: Watchdog) -> Result:
+def _time_engine(
+    arguments: Namespace, cluster: Cluster, terminal: Terminal, watchdog: Watchdog
+) -> Result:
     with cluster.agreement():
-        settings = resolve(BenchStepSettings, arguments, **_STEP_DEFAULTS).fitted(cluster.size)
+        settings = resolve(BenchStepSettings, arguments, **_STEP_DEFAULTS)
         if arguments.part == "allreduce" and cluster.size == 1:
             raise InputError("an allreduce takes several ranks: mpirun -n 2 rn50 bench allreduce")
         if settings.profile and settings.profile.exists():
             raise InputError(f"{settings.profile} exists already; give another --profile")
+    room = room_for_images(settings, cluster)
+    with cluster.agreement():
+        settings = settings.fitted(cluster.size, room)
     rig, network = Rig.check(settings, cluster, []), Network(settings.num_classes)
     watchdog.explain = lambda error: explain(error, (rig.batch_size, rig.accumulate))
+    if arguments.part == "step":
+        training_sizes = [] if settings.evaluate else [settings.image_size]
+        rig = rig.with_proven_step(network, training_sizes, terminal.note)
     rig.import_framework()
     engine = rig.engine(network, network.initial_state(0), settings)
     facts = {
@@ -100,21 +111,24 @@ def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> R
     with cluster.agreement():
         settings = resolve(BenchInputSettings, arguments)
         batch_size = settings.rank_batch_size(cluster.size)
-        gpu = hardware.gpu_index(settings.device, hardware.visible_gpus(), cluster)
+    index, gpu = claim_gpu(settings.device, cluster)
+    with cluster.agreement():
+        decoding = Decoding.first_choice(settings, batch_size, cores, index)
+    decoding = decoding.proven(SelfTest(cluster, machine_identity(gpu, cluster), terminal.note))
     data = cluster.from_root(lambda: open_dataset(settings.training_data))
     with cluster.agreement():
-        decoder = make_decoder(settings, batch_size, cores, gpu)
+        decoder = decoding.start()
     for note in data.notes:
         terminal.say(note)
     sampler = Sampler(len(data), batch_size, cluster.rank, cluster.size)
     rates = []
-    for stage, share in ((decoder.decode, 1), (decoder.hand_over, _HOST_TIME_SHARE)):
+    for stage, share in ((decoder.submit, 1), (decoder.hand_over, _HOST_TIME_SHARE)):
         with cluster.agreement():
             depth, seconds = settings.dali_prefetch_queue, settings.seconds * share
             rate = images_per_second(data, sampler, stage, depth, settings.crop_areas, seconds)
         # Ranks train in step, so the slowest sets the pace.
         rates.append(min(cluster.gather(rate)) * cluster.size)
-    threads = settings.dali_threads or cores
+    threads = decoding.threads
     return (
         {
             "images_per_second": rates[0],

@@ -37,6 +37,8 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     data = cluster.from_root(
         lambda: align_with_model(open_dataset(location), weights.classes, weights.class_names)
     )
+    rig = rig.with_proven_step(network, [], terminal.note, len(data))
+    rig = rig.with_proven_decoding(terminal.note)
     rig.import_framework()
     decoder, engine = rig.decoder(), rig.engine(network, weights.state, update=None)
     for line in (rig.describe(engine, decoder), *data.notes):

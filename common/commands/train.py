@@ -11,7 +11,7 @@ from typing import Any
 from .. import dry_run, nvidia, resume
 from ..checkpoint import Checkpoint
 from ..cluster import Cluster
-from ..config import DryRunSettings, MachineSettings, TrainSettings
+from ..config import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
 from ..errors import Exit
 from ..failures import explain
 from ..fit import fit
@@ -19,7 +19,7 @@ from ..flags import Parser, resolve
 from ..presets import BY_GPU_COUNT, nearest_recipe
 from ..results.folder import RunFolder
 from ..results.recorder import Recorder
-from ..startup import Rig
+from ..startup import Rig, room_for_images
 from ..terminal import Terminal
 from ..watchdog import Watchdog
 
@@ -36,7 +36,11 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with cluster.agreement():
         mode = resolve(DryRunSettings, arguments)
         ranks = _planned_ranks(mode, arguments, cluster)
-        given = _resolve(arguments, mode, ranks, terminal).fitted(ranks)
+        given = _resolve(arguments, mode, ranks, terminal)
+    limits_batch = given.max_batch_size and not mode.dry_run
+    room = room_for_images(given, cluster) if limits_batch else MAX_BATCH
+    with cluster.agreement():
+        given = given.fitted(ranks, room)
     if mode.dry_run:
         facts, lines = cluster.from_root(lambda: dry_run.plan(given, ranks))
         terminal.result(facts, "\n".join(lines))

@@ -21,6 +21,7 @@ class EncodedBatch:
     boxes: np.ndarray
     flips: np.ndarray
     side: int | None = None  # to resize to, if not the decoder's own
+    may_fall_back: bool = True  # to Pillow, if the decoder rejects it
 
     def pillow_crop(self, index: int) -> Image.Image:
         top, left, height, width = self.boxes[index].tolist()

@@ -1,51 +1,74 @@
-"""Decodes just the crops with DALI: on the GPU with its hardware decoder, or on the CPU."""
+"""Decodes with DALI: on the GPU with several batches in flight, or on the CPU."""
 
 import io
+import re
+import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
 from nvidia import dali
-from nvidia.dali import fn, types
 
 from ..errors import RunError
-from .batches import EncodedBatch
+from ..failures import is_out_of_memory
+from ..terminal import warn
+from .batches import EncodedBatch, made_up_batch
+from .dali_graph import define_pipeline
+from .decoding import Decoding, Pending
+from .hardware_decoder import describe_hardware_decoder
 
 Inputs = dict[str, Any]
 
-# The last DALI for CUDA 11 is 1.50, where today's decoders were still experimental.
-_DECODERS = fn.experimental.decoders if dali.__version__.startswith("1.") else fn.decoders
+_CUDA_ERROR = re.compile("CUDA (runtime|driver) API error")
+
+
+@dataclass
+class _Request:
+    batch: EncodedBatch
+    inputs: Inputs  # DALI reads them in place, so they must outlive the request
+    output: Any = None
 
 
 class DaliDecoder:
-    def __init__(
-        self, image_size: int, batch_size: int, threads: int, gpu: int | None, hardware_share: float
-    ) -> None:
-        self._size, self._batch_size, self._threads = image_size, batch_size, threads
-        self._gpu, self._hardware_share = gpu, hardware_share
+    """One thread may submit batches while another waits for them."""
+
+    def __init__(self, way: Decoding) -> None:
+        self._way, self._size, self._threads = way, way.image_size, way.threads
         # On a CPU, DALI's resize takes as long as the decoding, and OpenCV's a fifth of that.
-        self._dali_resizes = gpu is not None
-        self._pool = ThreadPoolExecutor(threads)
+        self._dali_resizes = way.gpu is not None or way.whole_images
+        self._pool = ThreadPoolExecutor(way.threads)
         cv2.setNumThreads(0)
+        self._lock = threading.Lock()
+        self._in_flight: deque[_Request] = deque()
+        self._rejections = 0
         self._pipeline = self._build()
         self._sink: Any = None
-        self.description = f"DALI {dali.__version__} on the {'CPU' if gpu is None else 'GPU'}"
 
-    def decode(self, batch: EncodedBatch) -> Any:
-        inputs = self._inputs(batch)
-        try:
-            (decoded,) = self._pipeline.run(**inputs)
-        except RuntimeError:
-            decoded = self._retry(batch, inputs)
-        return decoded if self._dali_resizes else self._resize(decoded, batch)
+        self.description = f"DALI {dali.__version__} on the CPU"
+        if way.gpu is not None:
+            part = "whole images" if way.whole_images else "crops"
+            hardware = describe_hardware_decoder(way.gpu, way.hardware_share)
+            self.description = f"DALI {dali.__version__} on the GPU, {part}, {hardware}"
 
-    def hand_over(self, batch: EncodedBatch) -> None:
-        self._sink = self._sink or self._build(decodes=False)
+    def submit(self, batch: EncodedBatch) -> Pending:
+        request = _Request(batch, self._inputs(batch))
+        with self._lock:
+            self._launch(request)
+        if self._dali_resizes:
+            return partial(self._collect, request)
+        pixels = self._resize(self._collect(request), batch)
+        return lambda: pixels
+
+    def hand_over(self, batch: EncodedBatch) -> Pending:
+        self._sink = self._sink or define_pipeline(replace(self._way, depth=1), False, False)
         self._sink.run(**self._inputs(batch))
+        return lambda: None
 
     def _inputs(self, batch: EncodedBatch) -> Inputs:
-        # After each box comes the output's size, in which a negative width flips the image.
         widths = np.where(batch.flips, -1, 1) * (batch.side or self._size)
         inputs = {
             "encoded": [np.frombuffer(image, np.uint8) for image in batch.images],
@@ -54,29 +77,55 @@ class DaliDecoder:
         self._substitute(batch, inputs, np.flatnonzero(~batch.ordinary))
         return inputs
 
-    def _build(self, decodes: bool = True) -> Any:
-        # The loader prefetches, so that it knows which batch failed. Only the dynamic executor
-        # lets it keep several outputs.
-        pipeline = dali.Pipeline(
-            self._batch_size, self._threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True
-        )
-        on_gpu = {"device": "mixed", "hw_decoder_load": self._hardware_share, "affine": False}
-        with pipeline:
-            encoded = fn.external_source(name="encoded", dtype=types.UINT8, no_copy=True)
-            boxes = fn.external_source(name="boxes", dtype=types.FLOAT)
-            images = _DECODERS.image_slice(
-                encoded,
-                start=fn.cast(boxes[:2], dtype=types.INT32),
-                shape=fn.cast(boxes[2:4], dtype=types.INT32),
-                axes=[0, 1],
-                adjust_orientation=False,
-                **({} if self._gpu is None else on_gpu),
-            )
-            if self._dali_resizes:
-                images = fn.resize(images, size=boxes[4:])
-            pipeline.set_outputs(*((images,) if decodes else (encoded.shape(), boxes)))
+    def _build(self) -> Any:
+        pipeline = define_pipeline(self._way, self._dali_resizes)
         pipeline.build()
+        # DALI's first launch is of as many batches as its queue holds, and each later one of one.
+        inputs = self._inputs(made_up_batch(1))
+        for _ in range(self._way.depth):
+            _feed(pipeline, inputs)
+        pipeline.schedule_run()
+        for _ in range(self._way.depth):
+            pipeline.outputs()
         return pipeline
+
+    def _launch(self, request: _Request) -> None:
+        _feed(self._pipeline, request.inputs)
+        self._pipeline.schedule_run()
+        self._in_flight.append(request)
+
+    def _collect(self, request: _Request) -> Any:
+        with self._lock:
+            while request.output is None:
+                oldest = self._in_flight.popleft()
+                try:
+                    (oldest.output,) = self._pipeline.outputs()
+                except RuntimeError as error:
+                    self._recover(oldest, error)
+        return request.output
+
+    def _recover(self, request: _Request, error: RuntimeError) -> None:
+        """DALI names no image when it fails. Pillow either names one, or decodes them all."""
+        batch, cause = request.batch, " ".join(str(error).split())
+        if is_out_of_memory(error) or _CUDA_ERROR.search(cause) or not batch.may_fall_back:
+            raise RunError(f"DALI failed: {cause}") from None
+
+        # A pipeline that has failed is of no more use, so the later batches go into a new one.
+        later = list(self._in_flight)
+        self._in_flight.clear()
+        self._pipeline = None  # frees its memory first
+        self._pipeline = self._build()
+        try:
+            self._substitute(batch, request.inputs, np.flatnonzero(batch.ordinary))
+            request.batch = replace(batch, may_fall_back=False)
+            self._launch(request)
+        finally:
+            for each in later:
+                self._launch(each)
+
+        self._rejections += 1
+        if self._rejections.bit_count() == 1:  # ever more rarely
+            warn(f"DALI has rejected {self._rejections} batch(es), left to Pillow: {cause[:300]}")
 
     def _substitute(self, batch: EncodedBatch, inputs: Inputs, indices: np.ndarray) -> None:
         """Let Pillow decode these crops, and give them to DALI as bitmaps."""
@@ -88,15 +137,6 @@ class DaliDecoder:
             inputs["boxes"][index, :2] = 0
 
         list(self._pool.map(substitute, indices))
-
-    def _retry(self, batch: EncodedBatch, inputs: Inputs) -> Any:
-        """DALI names no image when it fails. Pillow either names one, or decodes them all."""
-        self._substitute(batch, inputs, np.flatnonzero(batch.ordinary))
-        self._pipeline = self._build()
-        try:
-            return self._pipeline.run(**inputs)[0]
-        except RuntimeError as error:
-            raise RunError(f"DALI failed on images that Pillow can decode: {error}") from None
 
     def _resize(self, crops: Any, batch: EncodedBatch) -> np.ndarray:
         flips, side = batch.flips, batch.side or self._size
@@ -110,6 +150,11 @@ class DaliDecoder:
 
         list(self._pool.map(fill, range(self._threads)))
         return pixels
+
+
+def _feed(pipeline: Any, inputs: Inputs) -> None:
+    for name, value in inputs.items():
+        pipeline.feed_input(name, value)
 
 
 def _shrink(crop: np.ndarray, target: np.ndarray) -> None:

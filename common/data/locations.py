@@ -1,6 +1,7 @@
 """Where a data setting points, found without opening the data: the clock has not started yet."""
 
 import glob
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ..errors import InputError
 from ..files import reading
 
 _SAMPLE = Path(__file__).parent.parent / "sample"
+_SHORT_INDEX_LINE_BYTES = 10
 _EMBEDDED = {f"sample:{split}": _SAMPLE / f"{split}.rec" for split in ("train", "val")}
 
 
@@ -28,6 +30,13 @@ class Location:
                 if named and not named.exists():
                     raise InputError(f"{named} does not exist")
         return matches
+
+    def most_samples(self) -> float:
+        """A rough bound, from the size of a RecordIO index. Infinite where there is none."""
+        indexes = [self.index or path.parent / f"{path.stem}.idx" for path in self.paths()]
+        if not all(index.is_file() for index in indexes):
+            return math.inf
+        return sum(index.stat().st_size for index in indexes) / _SHORT_INDEX_LINE_BYTES
 
 
 def anchored(path: Path, folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """Decodes, crops, resizes and flips with Pillow, where DALI is not installed."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,7 @@ class PillowDecoder:
         self._size = image_size
         self._pool = ThreadPoolExecutor(threads)
 
-    def decode(self, batch: EncodedBatch) -> np.ndarray:
+    def submit(self, batch: EncodedBatch) -> Callable[[], np.ndarray]:
         size = (batch.side or self._size,) * 2
         pixels = np.empty((len(batch.images), *size, 3), np.uint8)
 
@@ -26,7 +27,8 @@ class PillowDecoder:
             pixels[index] = image
 
         list(self._pool.map(fill, range(len(pixels))))
-        return pixels
+        return lambda: pixels
 
-    def hand_over(self, batch: EncodedBatch) -> None:
+    def hand_over(self, batch: EncodedBatch) -> Callable[[], None]:
         """Pillow reads the bytes where they are."""
+        return lambda: None

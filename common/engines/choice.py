@@ -12,11 +12,11 @@ from ..binding import bind
 from ..cluster import Cluster
 from ..config import MachineSettings, UpdateSettings
 from ..errors import InputError
-from ..hardware import Gpu
+from ..gpus import Gpu, claim_gpu
 from .protocol import Engine, Job, Placement
 
-# MXNet 1.9.1 holds machine code for these, and no PTX.
-_MXNET_OLDEST_GPU, _MXNET_NEWEST_GPU = (5, 0), (8, 6)
+# MXNet 1.9.1 holds no PTX, and machine code up to sm_86, which also runs on sm_89.
+_MXNET_OLDEST_GPU, _MXNET_NEWEST_GPU = (5, 0), (8, 9)
 _FIRST_BFLOAT16_GENERATION = 8
 
 
@@ -24,7 +24,8 @@ _FIRST_BFLOAT16_GENERATION = 8
 class Machine:
     """The facts that the choice rests on."""
 
-    gpus: list[Gpu]
+    gpu_index: int | None
+    gpu: Gpu | None
     packages: set[str]
     cores: int
     cpu_bfloat16: bool
@@ -37,20 +38,18 @@ class Machine:
             for name in ("mxnet", "horovod", "torch", "numba")
             if importlib.util.find_spec(name)
         }
-        gpus = [] if settings.device == "cpu" else hardware.visible_gpus()
-        installed = importlib.metadata.distributions() if gpus else ()
+        index, gpu = claim_gpu(settings.device, cluster, settings.gpu_list)
+        installed = importlib.metadata.distributions() if gpu else ()
         if any((each.name or "").replace("_", "-").startswith("mxnet-cu") for each in installed):
             packages.add("mxnet-cuda")
         if settings.bind:
-            with cluster.agreement():
-                index = hardware.gpu_index(settings.device, gpus, cluster, settings.gpu_list)
-            bind(cluster, None if index is None else gpus[index])
-        return cls(gpus, packages, hardware.core_share(cluster), hardware.cpu_has_bfloat16())
+            bind(cluster, gpu)
+        return cls(index, gpu, packages, hardware.core_share(cluster), hardware.cpu_has_bfloat16())
 
 
 def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Placement:
-    index = hardware.gpu_index(settings.device, machine.gpus, cluster, settings.gpu_list)
-    gpu = None if index is None else machine.gpus[index]
+    """With the path that is the first choice, until the self-test has had its say."""
+    gpu = machine.gpu
     obstacles = {
         "mxnet": _mxnet_obstacle(settings, machine, gpu, cluster.size),
         "torch": None if "torch" in machine.packages else _not_installed("PyTorch", "torch"),
@@ -62,17 +61,16 @@ def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Plac
     if obstacle := obstacles[engine]:
         raise InputError(obstacle + ("; or use --engine torch" if engine == "mxnet" else ""))
     dtype, is_torch = settings.dtype or _fastest_dtype(engine, gpu, machine), engine == "torch"
-    compiled = is_torch and bool(gpu if settings.compile is None else settings.compile)
-    fusable = not (gpu or compiled or _shares_norms(settings)) and dtype != "float16"
+    fusable = not settings.compile and _has_kernels(settings, machine, dtype)
     return Placement(
         engine=engine,
-        gpu=index,
+        gpu=machine.gpu_index,
         device_name=gpu.name if gpu else hardware.cpu_name(),
         dtype=dtype,
         threads=settings.threads or machine.cores,
-        compile=compiled,
-        fused=settings.fused and fusable and "numba" in machine.packages,
-        cuda_graph=is_torch and settings.cuda_graph and bool(gpu),
+        compile=bool(settings.compile),
+        fused=is_torch and fusable and settings.fused is not False,
+        cuda_graph=is_torch and gpu is not None and settings.cuda_graph is not False,
     )
 
 
@@ -113,6 +111,12 @@ def _mxnet_obstacle(
     if settings.compile:
         return "MXNet has no compiler: leave out --compile"
     return None
+
+
+def _has_kernels(settings: MachineSettings, machine: Machine, dtype: str) -> bool:
+    if machine.gpu:
+        return machine.gpu.capability[0] >= _FIRST_BFLOAT16_GENERATION and dtype != "float32"
+    return "numba" in machine.packages and dtype != "float16" and not _shares_norms(settings)
 
 
 def _shares_norms(settings: MachineSettings) -> bool:

@@ -15,7 +15,9 @@ from ..resnet import Network, State
 # uint8 pixels, batch x height x width x RGB: a NumPy array, or a DALI tensor list on the GPU.
 Images = Any
 
-_WIDEST_VECTOR = 64  # of the CPU kernels, in channels
+# On a GPU, two steps compile and autotune, and the third runs as all later ones will.
+WARM_UP_STEPS = 3
+_KERNEL_CHANNELS = 64  # the fused kernels take multiples of this
 
 
 def shape_of(images: Images) -> tuple[int, ...]:
@@ -48,11 +50,12 @@ class Job:
     placement: Placement
     cluster: Cluster
     update: UpdateSettings | None = None  # None builds an engine that only predicts
+    autotunes: bool = True  # which a few steps would not repay
 
     @property
     def uses_kernels(self) -> bool:
         widths = (width for width, _, _ in self.network.stages)
-        return self.placement.fused and all(width % _WIDEST_VECTOR == 0 for width in widths)
+        return self.placement.fused and all(width % _KERNEL_CHANNELS == 0 for width in widths)
 
     @property
     def image_shape(self) -> tuple[int, int, int, int]:
@@ -68,6 +71,8 @@ class Totals:
     skipped_steps: int
     # Of one of those batches. No rank waits for another in it.
     forward_seconds: float = field(compare=False)
+    # For how long the device was at work, on these steps and on any predictions.
+    busy_seconds: float = field(compare=False)
 
 
 class Learner(Protocol):

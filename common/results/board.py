@@ -10,7 +10,7 @@ from ..files import writing
 # For each kind of row: what counts its steps, and the tag of each field.
 _SCALARS = {
     "step": ("step", ("loss", "lr", "images_per_second")),
-    "epoch": ("epoch", ("loss", "images_per_second", "input_wait_share")),
+    "epoch": ("epoch", ("loss", "images_per_second", "idle_share", "input_wait_share")),
     "eval": ("epoch", ("top1", "top5")),
 }
 

@@ -24,8 +24,8 @@ INPUT_BOUND_SHARE = 0.1
 LAGGING_RATIO = 1.3
 _JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doing
 _INPUT_HINT = (
-    "Input is the bottleneck: a rank waited for images for {share:.0%} of that epoch. Give each "
-    "rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
+    "Input is the bottleneck: a device waited for images for {share:.0%} of that epoch. Give "
+    "each rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
     "(outside the closed division, with --max-side). `rn50 bench input` times the input alone."
 )
 
@@ -74,9 +74,9 @@ class Recorder:
         self._started = self.log.start("run_start") - self._seconds_before
 
     def begin(
-        self, train: Dataset, val: Dataset, data: rules.DataFacts, steps_per_epoch: int
+        self, paths: str, train: Dataset, val: Dataset, data: rules.DataFacts, steps_per_epoch: int
     ) -> None:
-        """The data is accepted, so the run starts to write."""
+        """The data is accepted, so the run starts to write. `paths` names the step and decoder."""
         settings, rig, step = self._settings, self._rig, self.summary["step"]
         broken = rules.broken_rules(settings, rig.global_batch, data)
         broken += ["an unbroken run"] * self._resumed
@@ -104,8 +104,9 @@ class Recorder:
             seed=settings.seed,
         )
         self.folder.write(CONFIG, to_toml(settings))
-        self.folder.write(SYSTEM, json.dumps(self._system, indent=2) + "\n")
+        self.folder.write(SYSTEM, json.dumps(self._system | {"sw_notes": paths}, indent=2) + "\n")
         for line in (
+            paths,
             *train.notes,
             *val.notes,
             f"Data: {len(train):,} training and {len(val):,} validation images, "
@@ -145,13 +146,14 @@ class Recorder:
         )
         self.terminal.say(
             f"Epoch {epoch}: {_describe_speed(times.loss, rate)}  {times.seconds:.1f} s  "
-            f"input wait {share:.0%}"
+            f"device idle {times.idle_share:.0%}"
         )
         self._metrics(
             "epoch",
             epoch,
             loss=times.loss,
             images_per_second=rate,
+            idle_share=times.idle_share,
             input_wait_share=share,
             rank_step_seconds=[round(seconds, 6) for seconds in times.rank_step_seconds],
             straggler=self._straggler(times.rank_step_seconds, times.timings),

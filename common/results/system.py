@@ -10,8 +10,9 @@ import psutil
 
 from .. import hardware
 from ..cluster import Cluster
-from ..diagnosis import versions
 from ..engines.protocol import Placement
+from ..gpus import visible_gpus
+from ..versions import versions
 
 _LEFT_EMPTY = (
     *("host_processor_interconnect", "host_storage_type", "host_storage_capacity"),
@@ -26,7 +27,7 @@ _FRAMEWORKS = {"mxnet": "MXNet", "torch": "PyTorch"}
 def describe(cluster: Cluster, placement: Placement | None) -> dict[str, Any]:
     """With no placement it describes the whole machine. Counts are text, as the checker wants."""
     on_gpu = placement is None or placement.gpu is not None
-    gpus = hardware.visible_gpus() if on_gpu else []
+    gpus = visible_gpus() if on_gpu else []
     gpu = gpus[placement.gpu or 0 if placement else 0] if gpus else None
     used_gpus = len(cluster.local_ranks) if placement and gpu else len(gpus)
     packages = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")

@@ -1,1 +1,1 @@
-"""The trunk for a CPU, as Numba kernels on NumPy arrays, which both engines call."""
+"""The trunk for a CPU, as Numba kernels on NumPy arrays."""

@@ -1,5 +1,6 @@
 """Binds the symbol and runs it. Calls only queue work, so the host stays a step ahead."""
 
+import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ...errors import InputError
 from ...resnet import PIXEL_MEAN, PIXEL_STD, State, is_matrix
 from ..protocol import Images, Job, Placement, Totals, shape_of
 from .allreduce import GradientAverager
+from .busy_clock import BusyClock
 from .inlet import Inlet
 from .optimizer import Arrays, Optimizer, flat_views, keep_if
 from .symbol import Builder
@@ -34,31 +36,22 @@ class MxnetEngine:
         placement, network = job.placement, job.network
         on_gpu = placement.gpu is not None
         context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
-        builder = Builder(network, placement.dtype, on_gpu, has_trunk=not job.uses_kernels)
-        channels_last = builder.layout == "NHWC" or job.uses_kernels
-        self._channels_last = {
-            name for name, shape in network.parameters.items() if channels_last and len(shape) == 4
-        }
+        if on_gpu:  # NVIDIA's settings: fewer and larger pushes to MXNet's scheduler
+            os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_FWD", "999")
+            os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_BWD", "25")
+        builder = Builder(network, placement.dtype, on_gpu)
         self._weights = {
-            name: nd.zeros(self._stored_shape(name, shape), context, placement.dtype)
-            if is_matrix(shape)
-            else nd.zeros(shape, context)
+            name: nd.zeros(shape, context, placement.dtype if is_matrix(shape) else "float32")
             for name, shape in network.parameters.items()
         }
         self._context, self._labels = context, nd.zeros(job.batch_size, context)
-        self._inlet = cache(
-            partial(Inlet, labels=self._labels, dtype="uint8" if builder.has_trunk else "float32")
-        )
+        self._inlet = cache(partial(Inlet, labels=self._labels))
         self._all_statistics, statistics = flat_views(network.statistics, self._labels)
         self._totals, self._step_sums = nd.zeros(3, context), nd.zeros(2, context)
         self._statistics_before: NDArray | None = None
         self._forward_seconds = 0.0
+        self._busy, self._first_weight = BusyClock(), f"{network.stem.conv}.weight"
         self._state = self._weights | statistics
-        self._trunk = None
-        if job.uses_kernels:
-            from .kernel_trunk import KernelTrunk
-
-            self._trunk = KernelTrunk(job, self._weights | statistics)
         arguments = self._weights | {
             "pixel_mean": nd.array([[[PIXEL_MEAN]]], context),
             "pixel_std": nd.array([[[PIXEL_STD]]], context),
@@ -72,15 +65,12 @@ class MxnetEngine:
             extra = {"labels": self._labels, "loss_scale": self._optimizer.counters["loss_scale"]}
             loss = builder.loss(job.update, job.batch_size)
             self._accumulates = job.update.accumulate > 1
-            wanted = gradients | ({"images": self._trunk.gradient} if self._trunk else {})
-            requests = {
-                n: "add" if self._accumulates and n in gradients else "write" for n in wanted
-            }
+            request = "add" if self._accumulates else "write"
             self._bind_trainer = lambda images, shared: loss.bind(
                 context,
                 arguments | extra | {"images": images},
-                wanted,
-                requests,
+                gradients,
+                request,
                 statistics,
                 None,
                 shared,
@@ -94,14 +84,9 @@ class MxnetEngine:
         precision = placement.dtype
         if builder.compute_dtype != precision:
             precision += f" weights with {builder.compute_dtype} arithmetic"
-        self.description = ", ".join(
-            [
-                f"MXNet {mx.__version__}",
-                precision,
-                "fused kernels" if self._trunk else builder.layout,
-            ]
-            + (["Horovod"] if self._averager else [])
-        )
+        self.description = f"MXNet {mx.__version__}, {precision}, the ResNet-50 symbol"
+        if self._averager:
+            self.description += ", Horovod"
 
     def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
         self._state_changed()
@@ -114,15 +99,15 @@ class MxnetEngine:
             loss.wait_to_read()
             self._forward_seconds = time.perf_counter() - started
         trainer.backward()
-        if self._trunk:
-            self._trunk.backward(self._gradients, self._accumulates)
         self._step_sums += nd.concat(loss, (self._labels >= 0).sum(), dim=0)
         if lr is not None:
             self._update(lr)
+        # The first layer's gradient, and then its weight, are the last to be written.
+        last = self._gradients if lr is None else self._weights
+        self._busy.watch(started, last[self._first_weight].sum())
 
     def _feed(self, images: Images, labels: np.ndarray | None = None) -> NDArray:
-        inputs = self._trunk.forward(images, labels is not None) if self._trunk else images
-        return self._inlet(shape_of(inputs)).feed(inputs, labels)
+        return self._inlet(shape_of(images)).feed(images, labels)
 
     def _trainer(self, images: NDArray) -> mx.executor.Executor:
         """One for each image size. They share the memory of the first."""
@@ -145,9 +130,10 @@ class MxnetEngine:
             nd.reset_arrays(*self._gradients.values(), num_arrays=len(self._gradients))
 
     def take_totals(self) -> Totals:
+        busy = self._busy.take_seconds()
         nd.waitall()
         loss, samples, skipped = self._totals.asnumpy()
-        totals = Totals(float(loss), int(samples), int(skipped), self._forward_seconds)
+        totals = Totals(float(loss), int(samples), int(skipped), self._forward_seconds, busy)
         self._totals[:], self._forward_seconds = 0, 0.0
         return totals
 
@@ -158,18 +144,13 @@ class MxnetEngine:
         return logits
 
     def state(self, names: Collection[str] | None = None) -> State:
-        state = {}
-        for name in self._state if names is None else names:
-            value = self._state[name].asnumpy().astype(np.float32, copy=False)
-            if name.rpartition("/")[2] in self._channels_last:
-                value = np.ascontiguousarray(value.transpose(0, 3, 1, 2))
-            state[name] = value
-        return state
+        return {
+            name: self._state[name].asnumpy().astype(np.float32, copy=False)
+            for name in (self._state if names is None else names)
+        }
 
     def load_state(self, state: State) -> None:
         for name, value in state.items():
-            if name.rpartition("/")[2] in self._channels_last:
-                value = value.transpose(0, 2, 3, 1)
             self._state[name][:] = value
             if self._weights.get(name, self._state[name]) is not self._state[name]:
                 self._weights[name][:] = value
@@ -198,6 +179,3 @@ class MxnetEngine:
         slots = self._optimizer.slots.items()
         buffers = {f"{slot}/{name}": view for slot, views in slots for name, view in views.items()}
         return self._optimizer.masters | buffers | self._optimizer.counters
-
-    def _stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (shape[0], *shape[2:], shape[1]) if name in self._channels_last else shape

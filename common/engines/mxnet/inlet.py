@@ -14,8 +14,8 @@ from ..protocol import Images
 class Inlet:
     """The device memory that batches of one image size pass through."""
 
-    def __init__(self, shape: tuple[int, ...], labels: NDArray, dtype: str) -> None:
-        self._images, self._labels = nd.zeros(shape, labels.context, dtype), labels
+    def __init__(self, shape: tuple[int, ...], labels: NDArray) -> None:
+        self._images, self._labels = nd.zeros(shape, labels.context, "uint8"), labels
         # Filling a buffer waits for its last reader, so two take turns.
         self._staging = deque((self._images.copy(), labels.copy()) for _ in range(2))
 
@@ -25,7 +25,7 @@ class Inlet:
         if isinstance(images, np.ndarray):
             staged_images[:] = images
         else:
-            images.copy_to_external(writable_address(staged_images))
+            images.copy_to_external(_writable_address(staged_images))
         staged_images.copyto(self._images)
         if labels is not None:
             staged_labels[:] = labels
@@ -33,7 +33,7 @@ class Inlet:
         return self._images
 
 
-def writable_address(array: NDArray) -> ctypes.c_void_p:
+def _writable_address(array: NDArray) -> ctypes.c_void_p:
     """MXNet's Python side offers neither the wait nor the address."""
     address = ctypes.c_void_p()
     mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))

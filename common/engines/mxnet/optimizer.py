@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from mxnet import nd
@@ -17,10 +18,10 @@ _TENSORS_A_KERNEL = 45  # the kernels' argument structs hold 50 to 60
 Arrays = dict[str, NDArray]
 
 
-def flat_views(shapes: Shapes, like: NDArray) -> tuple[NDArray, Arrays]:
-    """One zeroed fp32 buffer, and a view into it for each shape."""
+def flat_views(shapes: Shapes, like: NDArray, dtype: Any = np.float32) -> tuple[NDArray, Arrays]:
+    """One zeroed buffer, and a view into it for each shape."""
     ends = list(itertools.accumulate(math.prod(shape) for shape in shapes.values()))
-    flat = nd.zeros(ends[-1], like.context)
+    flat = nd.zeros(ends[-1], like.context, dtype)
     spans = zip(shapes.items(), [0, *ends], ends, strict=False)
     return flat, {name: flat[start:end].reshape(shape) for (name, shape), start, end in spans}
 
@@ -29,6 +30,30 @@ def keep_if(flag: NDArray, target: NDArray, otherwise: NDArray) -> None:
     """Overwrite `target` unless the device-side flag is set. Multiplying would keep a NaN."""
     row = target.reshape(1, -1)
     nd.where(flag, row, otherwise.reshape(1, -1), out=row)
+
+
+class FiniteGradients:
+    """Copies of the gradients, zeroed after an overflow, in two operations for each type.
+
+    The gradients cannot share a buffer themselves, as MXNet would then reduce none before the last.
+    """
+
+    def __init__(self, gradients: Arrays) -> None:
+        self._copies: Arrays = {}
+        self._buffers = []
+        for dtype in (np.float16, np.float32):
+            members = {name: each for name, each in gradients.items() if each.dtype == dtype}
+            shapes = {name: each.shape for name, each in members.items()}
+            flat, views = flat_views(shapes, next(iter(members.values())), dtype)
+            sources = [each.reshape(-1) for each in members.values()]
+            self._buffers.append((sources, flat, flat.zeros_like()))
+            self._copies |= views
+
+    def gather(self, is_finite: NDArray) -> Arrays:
+        for sources, flat, zeros in self._buffers:
+            nd.concat(*sources, dim=0, out=flat)
+            keep_if(is_finite, flat, zeros)
+        return self._copies
 
 
 class Optimizer:
@@ -53,7 +78,8 @@ class Optimizer:
         self._zero, self._one = self._array([0]), self._array([1])
         self._ones = self._array([1] * len(shapes))
         if self.scaled:
-            self._blank = nd.zeros(max(w.size for w in weights.values()), like.context, "float16")
+            self._finite = FiniteGradients(gradients)
+        self._spans = list(self._kernel_spans())
 
     def step(self, lr: float) -> NDArray:
         """Queue an update. Returns a device-side flag: 1 if applied, 0 if it overflowed."""
@@ -93,13 +119,10 @@ class Optimizer:
         history = self._flat["momentum"]
         before = history.copy() if self.scaled else None
         history *= applied * update_rule.momentum(self._settings, lr, self.counters["previous_lr"])
-        if self.scaled:
-            for gradient in self._gradients.values():
-                blank = self._blank[: gradient.size].astype(gradient.dtype, copy=False)
-                keep_if(applied, gradient, blank)
-        for span, half in self._kernel_spans():
+        gradients = self._finite.gather(applied) if self.scaled else self._gradients
+        for span, half in self._spans:
             names = self._names[span]
-            columns = [self._weights, self._gradients, self.slots["momentum"]]
+            columns = [self._weights, gradients, self.slots["momentum"]]
             kernel = nd.preloaded_multi_sgd_mom_update
             if half:
                 columns, kernel = [*columns, self.masters], nd.preloaded_multi_mp_sgd_mom_update
@@ -119,7 +142,7 @@ class Optimizer:
         settings = self._settings
         step = float(self.counters["applied_steps"].asscalar()) + 1
         root = math.sqrt(1 - settings.adam_beta2**step)
-        for span, half in self._kernel_spans():
+        for span, half in self._spans:
             names = self._names[span]
             columns = [self._weights, self._gradients, self.slots["mean"], self.slots["variance"]]
             kernel = nd.contrib.multi_adamw_update
@@ -143,7 +166,7 @@ class Optimizer:
             rows = (arrays[name].astype("float32", copy=False).reshape(-1) for name in self._names)
             sums = [nd.dot(row, row) for row in rows]
         else:
-            groups = ([arrays[n] for n in self._names[span]] for span, _ in self._kernel_spans())
+            groups = ([arrays[n] for n in self._names[span]] for span, _ in self._spans)
             sums = [nd.multi_sum_sq(*group, num_arrays=len(group)) for group in groups]
         return nd.concat(*sums, dim=0)
 

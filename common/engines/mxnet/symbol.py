@@ -1,4 +1,8 @@
-"""The architecture table as an MXNet symbol, from uint8 pixels to logits and loss."""
+"""The architecture table as an MXNet symbol, from uint8 pixels to logits and loss.
+
+It is NCHW throughout. Stock MXNet shows an NHWC batch norm to cuDNN as a batch of N*H*W, beyond the
+sizes that cuDNN takes, and transposing around each norm would move 73 GB a step.
+"""
 
 from dataclasses import dataclass
 
@@ -15,12 +19,6 @@ class Builder:
     network: Network
     dtype: str
     on_gpu: bool
-    has_trunk: bool = True  # without, its `images` are pooled features
-
-    @property
-    def layout(self) -> str:
-        """Tensor cores want NHWC, which MXNet offers only through cuDNN."""
-        return "NHWC" if self.on_gpu and self.dtype == "float16" else "NCHW"
 
     @property
     def compute_dtype(self) -> str:
@@ -28,19 +26,17 @@ class Builder:
         return self.dtype if self.on_gpu else "float32"
 
     def logits(self) -> Symbol:
-        if not self.has_trunk:
-            return self._head(sym.var("images"))
         x = sym.cast(sym.var("images", dtype="uint8"), dtype="float32")
         x = sym.broadcast_div(sym.broadcast_sub(x, sym.var("pixel_mean")), sym.var("pixel_std"))
-        return self.classify(_transposed(x, "NHWC", self.layout))
+        return self.classify(sym.transpose(x, axes=(0, 3, 1, 2)))
 
     def classify(self, x: Symbol) -> Symbol:
-        """From normalised fp32 pixels in `layout`."""
+        """From normalised fp32 pixels in NCHW."""
         x = self._conv_norm(self._cast(x, "float32"), self.network.stem, relu=True)
-        x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1), layout=self.layout)
+        x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1))
         for block in self.network.blocks:
             x = self._block(x, block)
-        return self._head(sym.Pooling(x, (1, 1), "avg", global_pool=True, layout=self.layout))
+        return self._head(sym.Pooling(x, (1, 1), "avg", global_pool=True))
 
     def _head(self, x: Symbol) -> Symbol:
         bias = self._cast(sym.var("fc.bias", dtype="float32"), "float32")
@@ -69,16 +65,14 @@ class Builder:
         return sym.Activation(self._conv_norm(y, block.last) + shortcut, "relu")
 
     def _conv_norm(self, x: Symbol, unit: ConvNorm, relu: bool = False) -> Symbol:
-        # Stock MXNet shows NHWC to cuDNN as a batch of N*H*W, beyond the sizes that cuDNN takes.
         x = sym.BatchNorm(
-            _transposed(self._convolution(x, unit), self.layout, "NCHW"),
+            self._convolution(x, unit),
             *(sym.var(f"{unit.norm}.{part}", dtype="float32") for part in NORM_PARTS),
             eps=BN_EPSILON,
             momentum=BN_DECAY,
             fix_gamma=False,
             name=unit.norm,
         )
-        x = _transposed(x, "NCHW", self.layout)
         return sym.Activation(x, "relu") if relu else x
 
     def _convolution(self, x: Symbol, unit: ConvNorm) -> Symbol:
@@ -90,7 +84,6 @@ class Builder:
             pad=(unit.padding,) * 2,
             num_filter=unit.outputs,
             no_bias=True,
-            layout=self.layout,
             name=unit.conv,
         )
 
@@ -99,7 +92,3 @@ class Builder:
 
     def _cast(self, x: Symbol, dtype: str) -> Symbol:
         return x if dtype == self.compute_dtype else sym.cast(x, dtype=self.compute_dtype)
-
-
-def _transposed(x: Symbol, source: str, target: str) -> Symbol:
-    return x if source == target else sym.transpose(x, axes=tuple(map(source.index, target)))

@@ -9,31 +9,40 @@ import torch
 from torch import Tensor, distributed
 
 from ...cluster import Cluster
-from ..protocol import Job
+from ..protocol import Job, Placement
 from .optimizer import Gradients
 
 _NEVER = timedelta(days=7)  # the watchdog decides when a job is stuck, and says why
+
+
+def wire_dtype(placement: Placement) -> torch.dtype:
+    """A ring rounds its sum at every rank, which bf16's 8 bits do not survive. On a CPU, converting
+    would cost more than it saves."""
+    is_half = placement.gpu is not None and placement.dtype == "float16"
+    return torch.float16 if is_half else torch.float32
 
 
 class Reducer:
     """Sums the gradients over the ranks, in three runs of their one buffer. The late weights are
     most of it, and travel while the early blocks still run backward."""
 
-    def __init__(self, gradients: Gradients, job: Job, device: torch.device) -> None:
+    def __init__(self, gradients: Gradients, job: Job) -> None:
         self.ranks = job.cluster.size
         early, late, vectors = gradients.split(job.network.late_parameters)
-        # On a CPU, converting would cost more than it saves.
-        wire = getattr(torch, job.placement.dtype) if device.type != "cpu" else torch.float32
+        self._overlaps = not job.update or job.update.bn_group == 1
+        wire = wire_dtype(job.placement)
         runs = [(late, wire), (early, wire), (vectors, torch.float32)] if self.ranks > 1 else []
         self._runs = [(rows, rows.to(dtype)) for rows, dtype in runs]
         self._pending: list[tuple[distributed.Work, Tensor, Tensor]] = []
         self.bytes = sum(sent.nbytes for _, sent in self._runs)
 
     def start(self) -> None:
-        self._send(self._runs[:1])
+        """A BN group has a communicator of its own, and two must never be in use at once."""
+        if self._overlaps:
+            self._send(self._runs[:1])
 
     def finish(self) -> None:
-        self._send(self._runs[1:])
+        self._send(self._runs[len(self._pending) :])
         for work, rows, sent in self._pending:
             work.wait()
             rows.copy_(sent)

@@ -21,11 +21,28 @@ from .trunk import choose_trunk
 
 
 def check_device(placement: Placement) -> None:
-    if placement.gpu is not None and not torch.cuda.is_available():
+    if placement.gpu is None:
+        return
+    remedy = "scripts/setup.sh torch picks a build that suits both; or give --device cpu"
+    build = f"PyTorch {torch.__version__}"
+    if not torch.cuda.is_available():
+        raise InputError(f"{build} cannot use this GPU with this driver: {remedy}")
+    major, minor = torch.cuda.get_device_capability(placement.gpu)
+    if not has_code_for((major, minor), torch.cuda.get_arch_list()):
         raise InputError(
-            f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits "
-            "the driver, or give --device cpu"
+            f"{build} has no code for the {placement.device_name} (sm_{major}{minor}), whatever "
+            f"the driver: {remedy}"
         )
+
+
+def has_code_for(capability: tuple[int, int], architectures: list[str]) -> bool:
+    """Machine code (sm_80) serves the later GPUs of its generation, and PTX (compute_80) all."""
+    for architecture in architectures:
+        kind, _, number = architecture.partition("_")
+        built_for = divmod(int(number.rstrip("af")), 10)
+        if built_for <= capability and (kind == "compute" or built_for[0] == capability[0]):
+            return True
+    return False
 
 
 def start(job: Job) -> "TorchEngine":
@@ -39,20 +56,22 @@ class TorchEngine:
         torch.set_num_threads(placement.threads)
         if placement.gpu is not None:
             torch.cuda.set_device(device)
-            torch.backends.cudnn.benchmark = True
+            torch.backends.cudnn.benchmark = job.autotunes
         self._runner = CpuRunner() if placement.gpu is None else GpuRunner(job)
         self._model = ResNet(job.network, getattr(torch, placement.dtype), device)
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         statistics = {name: self._model.get_buffer(name) for name in job.network.statistics}
         self._state = self._weights | statistics
-        notes = ["CUDA graph"] if update and placement.cuda_graph else []
-        if update and job.cluster.size > 1:
+        notes = ["CUDA graph"] if placement.cuda_graph else []
+        if update and (job.cluster.size > 1 or update.bn_group > 1):
             join_process_group(job.cluster, device)
             notes.append(distributed.get_backend().upper())
             if isinstance(self._runner, GpuRunner):
                 atexit.register(self._runner.release_graphs)
         if update and update.bn_group > 1:
-            self._model.norm_group, _ = distributed.new_subgroups(update.bn_group)
+            # The self-test runs a group's code on one rank.
+            group, _ = distributed.new_subgroups(min(update.bn_group, job.cluster.size))
+            self._model.norm_group = group
             notes.append(f"BN over {update.bn_group} ranks")
         # The optimizer moves the weights into its table, so it comes before the trunk.
         optimizer = update and Optimizer(update, self._weights)
@@ -70,15 +89,18 @@ class TorchEngine:
         self._runner.run(self._step, images, labels, lr)
 
     def take_totals(self) -> Totals:
-        assert self._step
-        loss, samples, skipped = self._step.totals.tolist()
-        self._step.totals.zero_()
-        return Totals(loss, int(samples), int(skipped), self._runner.forward_seconds())
+        loss = samples = skipped = 0.0
+        if self._step:
+            loss, samples, skipped = self._runner.to_host(self._step.totals).tolist()
+            self._step.totals.zero_()
+        return Totals(loss, int(samples), int(skipped), *self._runner.take_seconds())
+
+    def logits(self, images: Images) -> np.ndarray:
+        return self._runner.predict(self._predict, images)
 
     @torch.no_grad()
-    def logits(self, images: Images) -> np.ndarray:
-        features = self._trunk.forward(self._runner.on_device(images), training=False)
-        return self._model.head(features).cpu().numpy()
+    def _predict(self, images: Tensor) -> Tensor:
+        return self._model.head(self._trunk.forward(images, training=False))
 
     def state(self, names: Collection[str] | None = None) -> State:
         return {

@@ -1,7 +1,6 @@
 """Runs the trunk on rn50's CPU kernels, which see the tensors' memory as NumPy arrays."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from ...hardware import cpu_has_matrix_unit
 from ...resnet import PIXEL_MEAN, PIXEL_STD, ConvNorm, State
 from ..kernels.convolutions import Convolutions
 from ..kernels.trunk import FusedTrunk
+from .convolution import convolve, convolve_dgrad, convolve_wgrad, to_nchw, to_nhwc
 from .model import ResNet
 from .optimizer import Gradients
 
@@ -42,7 +42,7 @@ class OneDnnConvolutions(Convolutions):
     """For a CPU with a bf16 matrix unit, which rn50's own kernels do not use."""
 
     def forward(self, unit: ConvNorm, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return as_array(_nhwc(torch.convolution(*_operands(unit, x, weight))))
+        return as_array(convolve(*_operands(unit, x, weight)))
 
     def backward(
         self,
@@ -54,14 +54,12 @@ class OneDnnConvolutions(Convolutions):
         add: bool,
         into: np.ndarray | None,
     ) -> np.ndarray:
-        wanted, total = [x.dtype != np.uint8, True, False], as_tensor(sums)
-        inputs, weights, _ = torch.ops.aten.convolution_backward(
-            as_tensor(gradient).permute(0, 3, 1, 2), *_operands(unit, x, weight), wanted
-        )
-        (total.add_ if add else total.copy_)(_nhwc(weights))
-        if not wanted[0]:
+        operands, total = (as_tensor(gradient), *_operands(unit, x, weight)), as_tensor(sums)
+        (total.add_ if add else total.copy_)(to_nhwc(convolve_wgrad(*operands)))
+        if x.dtype == np.uint8:
             return x
-        return as_array(_nhwc(inputs) if into is None else as_tensor(into).add_(_nhwc(inputs)))
+        dx = convolve_dgrad(*operands)
+        return as_array(dx if into is None else as_tensor(into).add_(dx))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -78,13 +76,10 @@ def _shown(tensors: Mapping[str, Tensor]) -> State:
     return {n: as_array(t.permute(0, 2, 3, 1) if t.dim() == 4 else t) for n, t in tensors.items()}
 
 
-def _operands(unit: ConvNorm, inputs: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+def _operands(
+    unit: ConvNorm, inputs: np.ndarray, weights: np.ndarray
+) -> tuple[Tensor, Tensor, int, int]:
     x, weight = as_tensor(inputs), as_tensor(weights)
     if x.dtype == torch.uint8:
         x = (x - torch.tensor(PIXEL_MEAN)).div_(torch.tensor(PIXEL_STD)).to(weight.dtype)
-    geometry = ([unit.stride] * 2, [unit.padding] * 2, [1, 1], False, [0, 0], 1)
-    return x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), None, *geometry
-
-
-def _nhwc(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous()
+    return x, to_nchw(weight), unit.stride, unit.padding

@@ -1,9 +1,10 @@
-"""Batch norm over a group of ranks. `nn.SyncBatchNorm` would not run on a CPU."""
+"""Batch norm over a group of ranks, for the plain trunk. PyTorch's own runs only on a GPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn.modules._functions import SyncBatchNorm
 
 from ...resnet import BN_DECAY, BN_EPSILON
 
@@ -22,6 +23,10 @@ class _MeanOverRanks(torch.autograd.Function):
 
 def shared_batch_norm(x: Tensor, norm: nn.BatchNorm2d, group: distributed.ProcessGroup) -> Tensor:
     assert norm.running_mean is not None and norm.running_var is not None
+    if x.is_cuda:
+        tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        return SyncBatchNorm.apply(x, *tensors, norm.eps, norm.momentum, group, group.size())
+
     wide = x.float()
     variance, mean = (part.double() for part in torch.var_mean(wide, (0, 2, 3), correction=0))
     mean, square = _MeanOverRanks.apply(torch.stack((mean, variance + mean * mean)), group)

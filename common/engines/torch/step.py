@@ -20,7 +20,7 @@ class Step:
         self._update, self._optimizer = job.update, optimizer
         self._model, self._trunk = model, trunk
         device = model.pixel_mean.device
-        self.reducer = Reducer(optimizer.gradients, job, device)
+        self.reducer = Reducer(optimizer.gradients, job)
         self.totals = torch.zeros(3, device=device)  # loss, samples, skipped steps
         self._sums = torch.zeros(2, device=device)
         self._head = {"fc.weight": model.fc.weight, "fc.bias": model.fc.bias}

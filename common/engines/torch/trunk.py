@@ -11,6 +11,8 @@ from ..protocol import Job
 from .model import ResNet
 from .optimizer import Gradients
 
+_MOST_VARIANTS = 64
+
 
 class Trunk(Protocol):
     description: str
@@ -32,6 +34,8 @@ def choose_trunk(job: Job, model: ResNet) -> Trunk:
         return KernelTrunk(model, job.placement.threads)
     if not job.placement.compile:
         return PlainTrunk(model)
+    # Each image size, depth and mode is a variant, and passing the limit is fatal under fullgraph.
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     # The collectives of a BN group are left outside the compiled graphs.
     return PlainTrunk(
         model, partial(torch.compile, dynamic=False, fullgraph=model.norm_group is None)

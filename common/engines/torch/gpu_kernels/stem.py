@@ -20,7 +20,7 @@ _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(64)
 
 
 class Pooled(NamedTuple):
-    """Of each window: the z that the norm makes largest, and its place, or -1 if the ReLU is shut."""
+    """Of each window: the z that the norm makes largest, and its place, -1 if the ReLU is shut."""
 
     z: Tensor
     choices: Tensor

@@ -106,7 +106,7 @@ class GpuTrunk:
         middle_z, last_x = self._middle(middle_x, block.middle, training=True)
 
         last = self._fold(last_x, block.last, training=True)
-        shortcut = block.shortcut and self._fold(x, block.shortcut, training=True)
+        shortcut = self._fold(x, block.shortcut, training=True) if block.shortcut else None
         gates = x.new_empty(*last_x.shape[:3], block.last.outputs // 8, dtype=torch.uint8)
         self._blocks.append(_SavedBlock(x, first_z, middle_x, middle_z, last, shortcut, gates))
         return gemm.fprop_relu(last.affine, shortcut.affine if shortcut else x, gates)
@@ -116,7 +116,7 @@ class GpuTrunk:
         middle_x = gemm.fprop_relu(self._fold(x, block.first, training=False).affine)
         _, last_x = self._middle(middle_x, block.middle, training=False)
         last = self._fold(last_x, block.last, training=False)
-        shortcut = block.shortcut and self._fold(x, block.shortcut, training=False)
+        shortcut = self._fold(x, block.shortcut, training=False) if block.shortcut else None
         return gemm.fprop_relu(last.affine, shortcut.affine if shortcut else x)
 
     def _block_backward(self, gradient: Tensor, block: Block, saved: _SavedBlock) -> Tensor:

@@ -1,0 +1,171 @@
+"""Chooses among ways of doing one job, by trying them on this machine before the clock starts.
+
+It knows nothing of what the ways are. Each has a trial, which checks it against the plain way and
+times it, in a process of its own.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from math import inf
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from .caches import entry_path, recall, remember, source_digest
+from .cluster import Cluster
+from .errors import RunError
+from .isolation import CallFailed, call_isolated
+
+T = TypeVar("T")
+
+_TIE = 0.03  # times closer than this share are noise
+_FAILURE_KEPT_SECONDS = 24 * 3600  # its cause may have been mended
+_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 2.0, 30.0
+_SLOW_SETUP_SECONDS = 100.0
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[T]):
+    name: str
+    choice: T
+    trial: Callable[[], float]  # returns seconds, or raises; its repr is part of the cache's key
+    obstacle: str | None = None  # why it cannot work here, if that is known without a trial
+    required_by: str | None = None  # the flag that asks for it
+
+
+@dataclass(frozen=True)
+class Rung(Generic[T]):
+    """A step of the ladder from the fastest way to the plainest."""
+
+    candidates: Sequence[Candidate[T]]  # each is tried only if those before it fail
+    setup_seconds: float = 0.0  # roughly what compiling takes, the first time
+    saving: float = 0.0  # roughly the share of the plain way's time that it saves
+
+
+@dataclass(frozen=True)
+class Verdict:
+    seconds: float = inf
+    fault: str | None = None
+    reached_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    cluster: Cluster
+    machine: Any  # all that a verdict depends on, beside the trial and rn50's source
+    say: Callable[[str], None]
+
+    def first_that_agrees(self, ladder: Sequence[Rung[T]]) -> T:
+        """Where a seed must repeat, times cannot decide. The last rung is trusted. Collective."""
+        for rung in ladder[:-1]:
+            if passed := self._climb(rung):
+                return passed[0].choice
+        return self._last_resort(ladder[-1])
+
+    def fastest_that_agrees(self, ladder: Sequence[Rung[T]], repeats: float = inf) -> T:
+        """`repeats` is how often the run does what a trial times. Collective."""
+        *faster_rungs, plain_rung = ladder
+        plain = self._climb(plain_rung)
+        plain_seconds = plain[1] if plain else inf
+
+        passes: list[tuple[Candidate[T], float]] = []
+        for rung in faster_rungs:
+            leads = any(seconds <= plain_seconds * (1 + _TIE) for _, seconds in passes)
+            if leads and rung.setup_seconds >= _SLOW_SETUP_SECONDS:
+                continue
+            if not self._repays(rung, plain_seconds * repeats):
+                continue
+            if passed := self._climb(rung):
+                passes.append(passed)
+        if plain:
+            passes.append(plain)
+        if not passes:
+            return plain_rung.candidates[-1].choice  # the run will meet the fault, and report it
+
+        best = min(seconds for _, seconds in passes)
+        winner = next(candidate for candidate, seconds in passes if seconds <= best * (1 + _TIE))
+        if winner is not passes[0][0]:
+            first, seconds = passes[0]
+            self.say(f"Self-test: {winner.name} is {seconds / best:.2f}x as fast as {first.name}")
+        return winner.choice
+
+    def _last_resort(self, rung: Rung[T]) -> T:
+        if rung.candidates[-1].required_by:
+            self._climb(rung)
+        return rung.candidates[-1].choice
+
+    def _repays(self, rung: Rung[T], plain_run_seconds: float) -> bool:
+        first = rung.candidates[0]
+        if not rung.setup_seconds or plain_run_seconds * rung.saving > rung.setup_seconds:
+            return True
+        (unknown,) = self.cluster.any(self._recall(first) is None)
+        if unknown and rung.setup_seconds < _SLOW_SETUP_SECONDS:
+            self.say(
+                f"Self-test: skipped {first.name}, as this run is too short to repay compiling"
+            )
+        return not unknown
+
+    def _climb(self, rung: Rung[T]) -> tuple[Candidate[T], float] | None:
+        """The first candidate that passes on every rank, with the slowest rank's time."""
+        for candidate in rung.candidates:
+            mine = self._verdict(candidate)
+            self.cluster.any(False)  # unlike a gather, this leaves the cores to those still at work
+            verdicts = self.cluster.gather(mine)
+            failed = [rank for rank, verdict in enumerate(verdicts) if verdict.fault]
+            if not failed:
+                return candidate, max(verdict.seconds for verdict in verdicts)
+
+            where = f" on {self.cluster.names(failed)}" if self.cluster.size > 1 else ""
+            why = f"{candidate.name}{where}: {verdicts[failed[0]].fault}"
+            if candidate.required_by and candidate is rung.candidates[-1]:
+                error = RunError(f"{candidate.required_by} failed the self-test of {why}")
+                error.on_every_rank = True
+                raise error
+            self.say(f"Self-test: dropped {why}")
+        return None
+
+    def _verdict(self, candidate: Candidate[T]) -> Verdict:
+        if candidate.obstacle:
+            return Verdict(fault=candidate.obstacle)
+        key = self._key(candidate)
+        known = self._recall(candidate)
+        if known and not known.fault:
+            return known
+        if known and not candidate.required_by:
+            path = entry_path("verdicts", key)
+            return replace(known, fault=f"{known.fault} (found earlier; to retry, delete {path})")
+
+        try:
+            verdict = Verdict(call_isolated(candidate.trial, self._progress(candidate.name)))
+        except CallFailed as failure:
+            verdict = Verdict(fault=str(failure))
+            if failure.transient:
+                return verdict
+        remember("verdicts", key, asdict(verdict))
+        return verdict
+
+    def _recall(self, candidate: Candidate[T]) -> Verdict | None:
+        stored = recall("verdicts", self._key(candidate))
+        verdict = Verdict(**stored) if stored else None
+        if verdict and verdict.fault and time.time() - verdict.reached_at > _FAILURE_KEPT_SECONDS:
+            return None
+        return verdict
+
+    def _key(self, candidate: Candidate[T]) -> list[Any]:
+        return [self.machine, source_digest(Path(__file__).parent), repr(candidate.trial)]
+
+    def _progress(self, name: str) -> Callable[[], None]:
+        started, due = time.monotonic(), _FIRST_WORD_SECONDS
+
+        def speak_if_due() -> None:
+            nonlocal due
+            seconds = time.monotonic() - started
+            if seconds < due:
+                return
+            if due == _FIRST_WORD_SECONDS:
+                self.say(f"Self-test: checking {name}, once for this machine and these shapes")
+            else:
+                self.say(f"Self-test: still compiling and checking {name}, after {seconds:.0f} s")
+            due = seconds + _NEXT_WORD_SECONDS
+
+        return speak_if_due
