@@ -150,9 +150,8 @@ def decoders_agree(rig, engine, say):
 
 
 def training(options):
-    """The demo is too short to get the fused step by default, so a flag asks for it."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--config=demo", "--fused", f"--batch-size={128 // (launched_size() or 1)}"]
+        flags = ["--config=demo", f"--batch-size={128 // (launched_size() or 1)}"]
         output = ["--output-dir", folder, "--tensorboard=false", "--num-epochs=6"]
         return rn50(["train", *flags, *device_flags(options), *output]) == 0
 

@@ -21,7 +21,6 @@ T = TypeVar("T")
 _TIE = 0.03  # times closer than this share are noise
 _FAILURE_KEPT_SECONDS = 24 * 3600  # its cause may have been mended
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 2.0, 30.0
-_SLOW_SETUP_SECONDS = 100.0
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,6 @@ class Candidate(Generic[T]):
     name: str
     choice: T
     trial: Callable[[], float]  # returns seconds, or raises; its repr is part of the cache's key
-    obstacle: str | None = None  # why it cannot work here, if that is known without a trial
-    required_by: str | None = None  # the flag that asks for it
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,10 @@ class Rung(Generic[T]):
     """A step of the ladder from the fastest way to the plainest."""
 
     candidates: Sequence[Candidate[T]]  # each is tried only if those before it fail
-    setup_seconds: float = 0.0  # roughly what compiling takes, the first time
-    saving: float = 0.0  # roughly the share of the plain way's time that it saves
+    required_by: str | None = None  # the flag that asks for it
+    obstacle: str | None = None  # why it cannot work on this rank, if that needs no trial
+    # For a way that takes minutes to compile: how long the plain way's run must be, to repay them.
+    repaid_after_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,9 @@ class SelfTest:
         passes: list[tuple[Candidate[T], float]] = []
         for rung in faster_rungs:
             leads = any(seconds <= plain_seconds * (1 + _TIE) for _, seconds in passes)
-            if leads and rung.setup_seconds >= _SLOW_SETUP_SECONDS:
-                continue
-            if not self._repays(rung, plain_seconds * repeats):
+            if rung.repaid_after_seconds and (
+                leads or not self._repays(rung, plain_seconds * repeats)
+            ):
                 continue
             if passed := self._climb(rung):
                 passes.append(passed)
@@ -90,48 +89,52 @@ class SelfTest:
         return winner.choice
 
     def _last_resort(self, rung: Rung[T]) -> T:
-        if rung.candidates[-1].required_by:
+        if rung.required_by:
             self._climb(rung)
         return rung.candidates[-1].choice
 
     def _repays(self, rung: Rung[T], plain_run_seconds: float) -> bool:
-        first = rung.candidates[0]
-        if not rung.setup_seconds or plain_run_seconds * rung.saving > rung.setup_seconds:
+        if plain_run_seconds > rung.repaid_after_seconds:
             return True
-        (unknown,) = self.cluster.any(self._recall(first) is None)
-        if unknown and rung.setup_seconds < _SLOW_SETUP_SECONDS:
-            self.say(
-                f"Self-test: skipped {first.name}, as this run is too short to repay compiling"
-            )
-        return not unknown
+        (uncompiled,) = self.cluster.any(self._recall(rung.candidates[0]) is None)
+        if uncompiled:
+            name = rung.candidates[-1].name
+            self.say(f"Self-test: skipped {name}, as this run is too short to repay compiling it")
+        return not uncompiled
 
     def _climb(self, rung: Rung[T]) -> tuple[Candidate[T], float] | None:
         """The first candidate that passes on every rank, with the slowest rank's time."""
+        obstacles = self.cluster.gather(rung.obstacle)
+        if any(obstacles):
+            self._drop(rung, rung.candidates[-1], obstacles)
+            return None
+
         for candidate in rung.candidates:
-            mine = self._verdict(candidate)
+            mine = self._verdict(candidate, retries_failure=bool(rung.required_by))
             self.cluster.any(False)  # unlike a gather, this leaves the cores to those still at work
             verdicts = self.cluster.gather(mine)
-            failed = [rank for rank, verdict in enumerate(verdicts) if verdict.fault]
-            if not failed:
+            faults = [verdict.fault for verdict in verdicts]
+            if not any(faults):
                 return candidate, max(verdict.seconds for verdict in verdicts)
-
-            where = f" on {self.cluster.names(failed)}" if self.cluster.size > 1 else ""
-            why = f"{candidate.name}{where}: {verdicts[failed[0]].fault}"
-            if candidate.required_by and candidate is rung.candidates[-1]:
-                error = RunError(f"{candidate.required_by} failed the self-test of {why}")
-                error.on_every_rank = True
-                raise error
-            self.say(f"Self-test: dropped {why}")
+            self._drop(rung, candidate, faults)
         return None
 
-    def _verdict(self, candidate: Candidate[T]) -> Verdict:
-        if candidate.obstacle:
-            return Verdict(fault=candidate.obstacle)
+    def _drop(self, rung: Rung[T], candidate: Candidate[T], faults: list[str | None]) -> None:
+        failed = [rank for rank, fault in enumerate(faults) if fault]
+        where = f" on {self.cluster.names(failed)}" if self.cluster.size > 1 else ""
+        why = f"{candidate.name}{where}: {faults[failed[0]]}"
+        if rung.required_by and candidate is rung.candidates[-1]:
+            error = RunError(f"{rung.required_by} failed the self-test of {why}")
+            error.on_every_rank = True
+            raise error
+        self.say(f"Self-test: dropped {why}")
+
+    def _verdict(self, candidate: Candidate[T], retries_failure: bool) -> Verdict:
         key = self._key(candidate)
         known = self._recall(candidate)
         if known and not known.fault:
             return known
-        if known and not candidate.required_by:
+        if known and not retries_failure:
             path = entry_path("verdicts", key)
             return replace(known, fault=f"{known.fault} (found earlier; to retry, delete {path})")
 

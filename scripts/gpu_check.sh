@@ -18,7 +18,7 @@ say() { echo "$*" | tee -a "$report"; }
 python3 -m benchmarks.gpu_check machine "$@" >>"$report"
 ranks=${RANKS:-$(python3 -m benchmarks.gpu_check ranks "$@")}
 failed=0
-for stage in ${STAGES:-rate:150 values:110 training:70 stock:185}; do
+for stage in ${STAGES:-rate:150 values:100 training:80 stock:185}; do
   name=${stage%:*} launcher=() started=$SECONDS
   case $name in
     rate | values | training) [ "$ranks" = 1 ] || launcher=(mpirun -n "$ranks") ;;

@@ -11,13 +11,14 @@ from common import caches
 from tests.support import ROOT, launch, write
 
 KERNEL = """
-import sys
+from numba import prange
 from common.engines.kernels.simd import empty, kernel
 from common.engines.kernels.toy_helper import answer
 
 @kernel
 def fill(out):
-    out[0] = answer()
+    for index in prange(1):
+        out[index] = answer()
 
 out = empty(1)
 fill(out)

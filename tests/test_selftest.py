@@ -99,9 +99,11 @@ class Bench:
         self.marks, self.said = folder / "marks", []
         self.marks.touch()
 
-    def rung(self, setup=0, **outcomes):
+    def rung(self, repaid_after=0, **outcomes):
         trials = (Trial(self.marks, *item) for item in outcomes.items())
-        return Rung([Candidate(each.name, each.name, each) for each in trials], setup, 0.5)
+        return Rung(
+            [Candidate(each.name, each.name, each) for each in trials], None, None, repaid_after
+        )
 
     def choose(self, *ladder, repeats=np.inf, machine="one"):
         return SelfTest(Cluster(), machine, self.said.append).fastest_that_agrees(ladder, repeats)
@@ -124,17 +126,17 @@ def test_the_fastest_wins_and_a_tie_goes_to_the_first(bench):
 
 def test_a_slow_compiler_is_tried_only_when_it_could_win(bench):
     compiled, eager = bench.rung(300, compiled=0.8), bench.rung(eager=1.0)
-    assert bench.choose(bench.rung(40, graph="broken", fused=0.5), compiled, eager) == "fused"
+    assert bench.choose(bench.rung(graph="broken", fused=0.5), compiled, eager) == "fused"
     assert bench.tried == ["eager", "graph", "fused"]
-    assert bench.choose(bench.rung(40, slow=1.5), compiled, eager) == "compiled"
+    assert bench.choose(bench.rung(slow=1.5), compiled, eager) == "compiled"
 
 
 def test_a_short_run_takes_only_what_is_already_proven(bench):
-    rungs = bench.rung(40, fused=0.5), bench.rung(eager=1.0)
+    rungs = bench.rung(80, compiled=0.5), bench.rung(eager=1.0)
     assert bench.choose(*rungs, repeats=70) == "eager" and "too short" in bench.said[-1]
-    assert bench.choose(*rungs, repeats=90) == "fused"
-    assert bench.choose(*rungs, repeats=70) == "fused"
-    assert bench.tried == ["eager", "fused"]
+    assert bench.choose(*rungs, repeats=90) == "compiled"
+    assert bench.choose(*rungs, repeats=70) == "compiled"
+    assert bench.tried == ["eager", "compiled"]
 
 
 def test_a_verdict_holds_for_its_machine_and_source_alone(bench, monkeypatch):

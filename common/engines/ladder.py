@@ -14,9 +14,8 @@ from ..selftest import Candidate, Rung
 from .protocol import Job, Placement
 from .step_trial import CLASSES, StepTrial
 
-# Rough figures, which only decide whether a run is long enough to try a path.
-_FUSED_SETUP_SECONDS, _FUSED_SAVING = 45.0, 0.5
-_COMPILE_SECONDS_A_SIZE, _COMPILED_SAVING = 100.0, 0.2
+# Compiling takes about 100 s for each image size, and saves about a fifth of the eager step.
+_COMPILE_REPAID_SECONDS_A_SIZE = 500.0
 _CPU_TRIAL_BATCH, _CPU_TRIAL_BLOCKS = 8, 2
 
 
@@ -27,36 +26,33 @@ def step_ladder(
     first = job.placement
     on_gpu = first.gpu is not None
 
-    def rung(name: str, flag: str | None, fused: bool, compile: bool) -> list[Candidate[Placement]]:
+    def rung(name: str, required_by: str | None = None) -> Rung[Placement]:
         graphs = [False]
         if first.cuda_graph:
             graphs = [True] if settings.cuda_graph else [True, False]
-        obstacle = compiler_obstacle() if on_gpu and (fused or compile) else None
+        path = replace(first, fused=name == "fused", compile=name == "compiled")
         candidates = []
         for graph in graphs:
-            placement = replace(first, fused=fused, compile=compile, cuda_graph=graph)
+            placement = replace(path, cuda_graph=graph)
             trial = _trial(replace(job, placement=placement), training_sizes)
             title = f"the {name} step" + (" in a CUDA graph" if graph else "")
-            candidates.append(Candidate(title, placement, trial, obstacle, flag))
-        return candidates[-1:] if obstacle else candidates
+            candidates.append(Candidate(title, placement, trial))
+        obstacle = compiler_obstacle() if on_gpu and name != "eager" else None
+        return Rung(candidates, required_by, obstacle)
 
-    if first.compile and settings.compile:
-        return [Rung(rung("compiled", "--compile", fused=False, compile=True))]
+    if settings.compile:
+        return [rung("compiled", "--compile")]
     if job.uses_kernels and settings.fused:
-        return [Rung(rung("fused", "--fused", fused=True, compile=False))]
+        return [rung("fused", "--fused")]
 
-    ladder = []
-    if job.uses_kernels:
-        fused = rung("fused", None, fused=True, compile=False)
-        ladder.append(Rung(fused, _FUSED_SETUP_SECONDS, _FUSED_SAVING))
+    ladder = [rung("fused")] if job.uses_kernels else []
     # A BN group's collectives would cut the compiled code into 53 pieces.
     shares_norms = job.update and job.update.bn_group > 1
     if on_gpu and first.engine == "torch" and settings.compile is None and not shares_norms:
-        seconds = _COMPILE_SECONDS_A_SIZE * (len(set(training_sizes)) + 1)
-        compiled = rung("compiled", None, fused=False, compile=True)
-        ladder.append(Rung(compiled, seconds, _COMPILED_SAVING))
-    flag = "--cuda-graph" if first.cuda_graph and settings.cuda_graph else None
-    return [*ladder, Rung(rung("eager", flag, fused=False, compile=False))]
+        seconds = _COMPILE_REPAID_SECONDS_A_SIZE * max(len(set(training_sizes)), 1)
+        ladder.append(replace(rung("compiled"), repaid_after_seconds=seconds))
+    requires_graph = first.cuda_graph and settings.cuda_graph
+    return [*ladder, rung("eager", "--cuda-graph" if requires_graph else None)]
 
 
 def compiler_obstacle() -> str | None:

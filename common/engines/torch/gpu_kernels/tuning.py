@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     programs_per_sm: int = 1  # where programs split the depth among them
-    registers: int | None = None  # a limit, which lets more programs share a multiprocessor
+    registers: int | None = None  # a thread's limit, in place of the assembler's own guess
 
 
 # Gives a tile's grid, and those of the kernel's arguments that depend on the tile.

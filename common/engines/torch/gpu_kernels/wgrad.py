@@ -12,12 +12,13 @@ from .blocks import Value, block_at, count_rows, locate, rows_inside
 from .tuning import Arguments, Tile, launch_tuned, multiprocessors
 
 MARGIN = tl.constexpr(16)  # the fewest columns that a tensor core takes
+_WIDEST_BESIDE_MARGIN = 128  # more would spill registers on sm_80
 
 TILES = (
     Tile(128, 128, 64, warps=8, stages=3, programs_per_sm=2),
-    Tile(128, 128, 64, warps=8, stages=5),
-    Tile(128, 256, 64, warps=8, stages=4),
-    Tile(256, 128, 64, warps=8, stages=4),
+    Tile(128, 128, 64, warps=8, stages=5, registers=255),
+    Tile(128, 256, 64, warps=8, stages=4, registers=255),
+    Tile(256, 128, 64, warps=8, stages=4, registers=255),
     Tile(64, 128, 64, warps=4, stages=3, programs_per_sm=3),
 )
 
@@ -36,7 +37,8 @@ def wgrad(a: Tensor, b: Tensor | None = None, margin: bool = False) -> Tensor:
         parts = a.new_empty(splits, height, columns, dtype=torch.float32)
         return (blocks, splits), {"parts": parts, "rows_each": rows_each}
 
-    tiles = [t._replace(rows=min(t.rows, height), columns=min(t.columns, width)) for t in TILES]
+    widest = min(width, _WIDEST_BESIDE_MARGIN) if margin else width
+    tiles = [t._replace(rows=min(t.rows, height), columns=min(t.columns, widest)) for t in TILES]
     sizes = {"rows": rows, "height": height, "width": width}
     planned = launch_tuned(_wgrad, tiles, plan, a=a, b=b, HAS_MARGIN=margin, **sizes)
     return planned["parts"].sum(0)
@@ -56,7 +58,7 @@ def _wgrad(
 
     for row in range(split * rows_each, tl.minimum((split + 1) * rows_each, rows), DEPTH):
         inside = rows_inside(row, rows, DEPTH)
-        a_block = tl.load(block_at(a, height, row, top, DEPTH, ROWS), inside, 0).T
+        a_block = tl.load(block_at(a, height, row, top, DEPTH, ROWS).T, inside.T, 0)
         b_block = tl.load(block_at(right, width, row, left, DEPTH, COLUMNS), inside, 0)
         total = tl.dot(a_block, b_block, total)
         if HAS_MARGIN:
