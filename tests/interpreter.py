@@ -1,8 +1,10 @@
-"""Runs the GPU kernels on the CPU, in Triton's interpreter, which has fp16 but no bf16."""
+"""Runs the GPU kernels on the CPU, in Triton's interpreter."""
 
+import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from common.engines.torch.gpu_kernels import batch_norm, folding, stem, tuning
 from common.engines.torch.model import ResNet
@@ -10,6 +12,27 @@ from common.engines.torch.optimizer import Gradients
 from common.resnet import Network
 
 NETWORK = Network(5, ((64, 2, 1), (64, 1, 2)))  # every kind of block
+
+
+def teach_bfloat16(monkeypatch):
+    """The interpreter holds bf16 as integers, which it truncates to and multiplies as such."""
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return TensorHandle(value.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+    def rounding_cast(builder, value, target):
+        if target.scalar != tl.bfloat16:
+            return cast(builder, widened(value), target)
+        return TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+
+    def widening_dot(builder, a, b, *rest):
+        return dot(builder, widened(a), widened(b), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
 
 
 def use_tile(monkeypatch, index):
@@ -25,6 +48,7 @@ def use_few_programs(monkeypatch):
     monkeypatch.setattr(batch_norm, "_PARTIALS_AT_ONCE", tl.constexpr(4))
     monkeypatch.setattr(batch_norm, "_ROWS", tl.constexpr(256))
     monkeypatch.setattr(folding, "_DEPTH", tl.constexpr(64))
+    monkeypatch.setattr(folding, "_BIAS_COLUMNS", tl.constexpr(64))
     monkeypatch.setattr(stem, "_ROWS", tl.constexpr(128))
     monkeypatch.setattr(stem, "_SQUARES", tl.constexpr(1024))
 

@@ -9,6 +9,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
+from common.config import UpdateSettings
+from common.engines.protocol import Placement
+from common.engines.step_trial import StepTrial
 from common.engines.torch import engine as torch_engine
 from common.engines.torch.gpu_kernels import gemm, wgrad
 from common.engines.torch.gpu_kernels.batch_norm import BatchNorm
@@ -21,19 +24,21 @@ from tests.interpreter import (
     NETWORK,
     group_batch,
     scrambled_state,
+    teach_bfloat16,
     through_trunk,
     use_few_programs,
     use_tile,
 )
 from tests.support import launch, make_engine, picture, random_batch, relative_error
 
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3}
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 each_gemm_tile = pytest.mark.parametrize("tile", range(len(gemm.TILES)))
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_with_bfloat16(monkeypatch):
+    teach_bfloat16(monkeypatch)
     torch.manual_seed(0)
 
 
@@ -150,9 +155,21 @@ def test_small_fp16_gradients_keep_the_norms_feedback(monkeypatch):
     assert products.sum().abs() < 0.02 * products.norm()
 
 
-def assert_trunk_is_plain(network, state, dtype, images):
-    """In fp16, rounding flips ReLUs. So the yardstick is the plain trunk's own error there."""
-    state = {name: np.float16(v) if v.ndim > 1 else v for name, v in state.items()}
+def test_rounded_weights_put_no_drift_into_the_gradient(monkeypatch):
+    """A norm ignores a shift of its input, so dx sums to zero, even if all of g points one way."""
+    use_few_programs(monkeypatch)
+    x, weight = torch.rand(4, 32, 32, 64).bfloat16(), (torch.randn(64, 64) / 8).bfloat16()
+    gradient = (torch.randn(4, 32, 32, 64) + 4 * x).bfloat16()
+    _, dx, _ = FoldedConv(x, weight, random_norm(64), training=True).backward(gradient)
+
+    rounding_noise = 2**-9 * dx.double().norm()
+    assert dx.double().sum((0, 1, 2)).norm() < 2 * rounding_noise
+
+
+def assert_trunk_is_plain(network, state, dtype, images, flips=0.0):
+    """In 16 bits, rounding flips ReLUs. So the yardstick is the plain trunk's own error there."""
+    matrices = {name: torch.tensor(value) for name, value in state.items() if value.ndim > 1}
+    state = state | {name: value.to(dtype).float().numpy() for name, value in matrices.items()}
     batch = images, torch.randn(len(images), network.features)
     expected = through_trunk(PlainTrunk, network, state, torch.float64, *batch)
     plain = through_trunk(PlainTrunk, network, state, dtype, *batch)
@@ -161,12 +178,16 @@ def assert_trunk_is_plain(network, state, dtype, images):
     gradients = [name for name in expected if name in network.parameters or name == "late"]
     usual = np.median([errors[name] for name in gradients])
     for name, value in expected.items():
-        allowed = 3 * max(errors[name], usual if name in gradients else 0) + TOLERANCES[dtype]
+        allowed = 3 * errors[name] + TOLERANCES[dtype]
+        if name in gradients:
+            allowed = max(allowed, 3 * usual + TOLERANCES[dtype], flips)
         assert relative_error(found[name], value) < allowed, name
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(16, torch.float32), (19, torch.float32), (21, torch.float16)], ids=str
+    ("size", "dtype"),
+    [(16, torch.float32), (19, torch.float32), (21, torch.float16), (23, torch.bfloat16)],
+    ids=str,
 )
 def test_the_trunk_is_the_plain_one(size, dtype, monkeypatch):
     use_tile(monkeypatch, 0)
@@ -183,7 +204,8 @@ def test_trained_weights_whose_variances_could_cancel(dtype, monkeypatch):
     network = Network(1000, ((64, 3, 1), (128, 2, 2)))
     state |= {"fc.weight": np.zeros((1000, network.features), np.float32)}
     images = torch.tensor(np.stack([picture(seed, 45, 45) for seed in range(3)]))
-    assert_trunk_is_plain(network, state, dtype, images)
+    # Among this many ReLUs, one may flip even in fp32, which moves the gradients below it by 0.7%.
+    assert_trunk_is_plain(network, state, dtype, images, flips=0.02)
 
 
 def test_a_mean_far_above_the_spread_leaves_the_variance_right(monkeypatch):
@@ -214,6 +236,18 @@ def test_twenty_steps_follow_the_plain_losses(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(torch_engine, "choose_trunk", lambda job, model: GpuTrunk(model))
     assert plain[-1] < 0.8 * plain[0]
     assert list(losses(dtype)) == pytest.approx(plain, rel=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_kernels_pass_the_self_test_with_room_to_spare(dtype, monkeypatch):
+    def choose_trunk(job, model):
+        return GpuTrunk(model) if job.placement.fused else PlainTrunk(model)
+
+    use_few_programs(monkeypatch)
+    monkeypatch.setattr(torch_engine, "choose_trunk", choose_trunk)
+    placement = Placement("torch", None, "interpreter", dtype, 2, fused=True)
+    trial = StepTrial(placement, NETWORK, 32, (24,), 24, UpdateSettings(wd=0))
+    assert all(error < 0.6 * allowed for _, error, allowed in trial.compare().errors)
 
 
 def test_a_bn_group_is_one_batch(tmp_path):

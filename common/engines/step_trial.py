@@ -111,7 +111,7 @@ class StepTrial:
             after, slot = engine.state(), slot_names(self.update)[0]
             groups[f"training at {size} px"] = {
                 "loss": np.array(totals.loss / max(totals.samples, 1)),
-                **{name: after[name] - start[name] for name in self.network.statistics},
+                **{name: after[name] for name in self.network.statistics},
             }
             groups[f"the backward pass at {size} px"] = {
                 f"gradient of {name}": after[f"{slot}/{name}"] for name in self.network.parameters
@@ -164,8 +164,8 @@ def _calm_state(network: Network) -> State:
     """An untrained network is chaotic. Weak blocks and mostly open ReLUs calm it."""
     state, random = network.initial_state(0), np.random.default_rng(0)
     for unit in network.units:
-        for part in ("weight", "bias", "running_mean"):
-            state[f"{unit.norm}.{part}"] += random.uniform(-0.3, 0.3, unit.outputs)
+        for part, spread in (("weight", 0.3), ("bias", 0.3), ("running_mean", 0.1)):
+            state[f"{unit.norm}.{part}"] += random.uniform(-spread, spread, unit.outputs)
         state[f"{unit.norm}.bias"] += 1
     for block in network.blocks:
         for part in ("weight", "bias"):

@@ -10,7 +10,11 @@ Backward, with dz = scale g + slope z + offset as in batch_norm.py, and S = g' x
 
     sum(g z) = rowsum(S * W)
     dW = dz' x = scale S + n slope P + n (slope mean(z) + offset) mu'
-    dx = dz W = g (scale W) + [x, 1] F          F = [slope W, offset]' W, the feedback
+    dx = dz W = g (scale W) + x F + b           F = (slope W)' W, the feedback
+
+In exact arithmetic b = offset' W. But the matrices are rounded to 16 bits, and their error is alike
+in every row, so it would grow n-fold in the bias gradients below. So b is what makes the mean of dx
+right for the matrices as they were rounded: b = mean(dz) W - mean(g) (scale W) - mu F.
 """
 
 import torch
@@ -26,6 +30,7 @@ from .batch_norm import (
     factor,
     finalize_channels,
     finalize_channels_backward,
+    input_gradient,
     own_channels,
     store_partials,
 )
@@ -34,6 +39,7 @@ from .wgrad import MARGIN, wgrad
 
 _BLOCK, _DEPTH = tl.constexpr(64), tl.constexpr(32)
 _INPUTS_AT_ONCE = tl.constexpr(256)
+_BIAS_ROWS, _BIAS_COLUMNS = tl.constexpr(256), tl.constexpr(16)
 # The feedback is a mean over the rows, and would underflow in fp16. It is kept as a sum, over this.
 _HEADROOM = 64
 
@@ -62,7 +68,7 @@ class FoldedConv:
         _gradient_sums[norm.grid](weight, products, norm.factors, partials, outputs, inputs)
 
         weight_grad = torch.empty_like(weight, dtype=torch.float32)
-        sloped = torch.empty_like(products, dtype=weight.dtype)
+        sloped = torch.empty_like(weight)
         upscale = max(rows / _HEADROOM, 1.0)
         _fold_backward[norm.grid](
             *norm.backward_arguments(partials, rows),
@@ -78,8 +84,23 @@ class FoldedConv:
         )
 
         feedback = sloped.T @ weight
+        bias = weight.new_empty(inputs, dtype=torch.float32)
+        _dgrad_bias[(inputs // _BIAS_COLUMNS.value,)](
+            plain=weight,
+            folded=self.affine.weight,
+            feedback=feedback,
+            unscale=1 / upscale,
+            gram=self._gram,
+            products=products,
+            z_mean=self._z_mean,
+            factors=norm.factors,
+            bias=bias,
+            rows=rows,
+            outputs=outputs,
+            inputs=inputs,
+        )
         dx, earlier_partials = gemm.dgrad_folded(
-            gradient, self.affine.weight, self._x, feedback, 1 / upscale, z, factors
+            gradient, self.affine.weight, self._x, feedback, 1 / upscale, bias, z, factors
         )
         return weight_grad, dx, earlier_partials
 
@@ -175,11 +196,34 @@ def _fold_backward(
     for done in range(0, inputs, _INPUTS_AT_ONCE):
         column = done + tl.arange(0, _INPUTS_AT_ONCE)[None, :]
         inside = column < inputs
-        place, wider_place = channel * inputs + column, channel * (inputs + MARGIN) + column
-        grad = scale * tl.load(products + wider_place, inside)
+        place = channel * inputs + column
+        grad = scale * tl.load(products + (channel * (inputs + MARGIN) + column), inside)
         grad += slope * rows * tl.load(projected + place, inside)
         grad += constant * tl.load(_margin(gram, column, inputs), inside)
         tl.store(weight_grad + place, grad, inside)
         weight = tl.load(plain + place, inside).to(tl.float32)
-        tl.store(sloped + wider_place, slope * upscale * weight, inside)
-    tl.store(_margin(sloped, channel, inputs) + tl.arange(0, MARGIN)[None, :], offset * upscale)
+        tl.store(sloped + place, slope * upscale * weight, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _dgrad_bias(
+    plain: Value, folded: Value, feedback: Value, unscale: Value, gram: Value, products: Value,
+    z_mean: Value, factors: Value, bias: Value, rows: Value, outputs: Value, inputs: Value,
+) -> None:  # fmt: skip
+    column = tl.program_id(0) * _BIAS_COLUMNS + tl.arange(0, _BIAS_COLUMNS)
+    total = tl.zeros((_BIAS_ROWS, _BIAS_COLUMNS), tl.float32)
+    for done in range(0, outputs, _BIAS_ROWS):
+        row = done + tl.arange(0, _BIAS_ROWS)[:, None]
+        channel = tl.minimum(row, outputs - 1)
+        g_mean = tl.load(_margin(products, channel, inputs)) / rows
+        dz_mean = input_gradient(g_mean, tl.load(z_mean + channel), factors, channel, outputs)
+        place = row * inputs + column[None, :]
+        total += dz_mean * tl.load(plain + place, row < outputs, 0).to(tl.float32)
+        total -= g_mean * tl.load(folded + place, row < outputs, 0).to(tl.float32)
+
+    for done in range(0, inputs, _BIAS_ROWS):
+        row = done + tl.arange(0, _BIAS_ROWS)[:, None]
+        x_mean = tl.load(_margin(gram, row, inputs), row < inputs, 0) / rows
+        block = tl.load(feedback + (row * inputs + column[None, :]), row < inputs, 0)
+        total -= x_mean * unscale * block.to(tl.float32)
+    tl.store(bias + column, tl.sum(total, 0))

@@ -70,10 +70,11 @@ def dgrad_folded(
     x: Tensor,
     feedback: Tensor,
     unscale: float,
+    bias: Tensor,
     z: Tensor | None,
     factors: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """gradient @ weight + unscale [x, 1] @ feedback; see folding.py.
+    """gradient @ weight + unscale x @ feedback + bias; see folding.py.
 
     Where x is the ReLU of a batch norm of `z`, it gives that norm's backward partial sums too.
     """
@@ -88,6 +89,7 @@ def dgrad_folded(
         x=x,
         feedback=feedback,
         unscale=unscale,
+        bias=bias,
         z=z,
         factors=factors,
     )
@@ -156,6 +158,14 @@ def _add_product(
 
 
 @triton.jit
+def _gates_at(
+    gates: Value, width: Value, top: Value, left: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Value:
+    """Counted in runs of 8 bytes, so that the compiler sees that it may move them as one."""
+    return block_at(gates, width // 64 * 8, top, left // 64 * 8, ROWS, COLUMNS // 8)
+
+
+@triton.jit
 def _gate_bits() -> Value:
     """A byte covers every eighth of 64 columns, as those are what one thread holds."""
     return 1 << tl.arange(0, 8)[None, None, :, None]
@@ -205,23 +215,22 @@ def _fprop_relu(
     if gates is not None:
         is_open = (total > 0).reshape(ROWS, COLUMNS // 64, 8, 8)
         packed = tl.sum(tl.where(is_open, _gate_bits(), 0), 2).reshape(ROWS, COLUMNS // 8)
-        tl.store(block_at(gates, width // 8, top, left // 8, ROWS, COLUMNS // 8), packed, inside)
+        tl.store(_gates_at(gates, width, top, left, ROWS, COLUMNS), packed, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _dgrad_folded(
     gradient: Value, weight: Value, depth: Value, x: Value, feedback: Value, unscale: Value,
-    z: Value, factors: Value, partials: Value, out: Value, rows: Value, width: Value,
+    bias: Value, z: Value, factors: Value, partials: Value, out: Value, rows: Value, width: Value,
     out_stride: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     top, left = locate(tl.program_id(0), width, ROWS, COLUMNS)
     channel = left + tl.arange(0, COLUMNS)
     inside = rows_inside(top, rows, ROWS)
 
-    last_row = tl.load(feedback + width * width + channel[None, :])
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     total = _add_product(total, x, feedback, width, top, left, rows, width, DEPTH, False)
-    total = (total + last_row.to(tl.float32)) * unscale
+    total = total * unscale + tl.load(bias + channel[None, :])
     total = _add_product(total, gradient, weight, depth, top, left, rows, width, DEPTH, False)
     dx = total.to(out.dtype.element_ty)
     tl.store(block_at(out, out_stride, top, left, ROWS, COLUMNS), dx, inside)
@@ -253,7 +262,7 @@ def _dgrad_residual(
         channel = left + tl.arange(0, COLUMNS)[None, :]
         addend = tl.load(residual + (source * width + channel), covered, 0)
     if gates is not None:
-        packed = tl.load(block_at(gates, width // 8, top, left // 8, ROWS, COLUMNS // 8), inside)
+        packed = tl.load(_gates_at(gates, width, top, left, ROWS, COLUMNS), inside)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     total = _add_product(total, gradient, weight, depth, top, left, rows, width, DEPTH, False)
