@@ -19,6 +19,7 @@ from common.config import BenchStepSettings
 from common.data.batches import made_up_batch
 from common.data.pillow_decoder import PillowDecoder
 from common.engines.protocol import WARM_UP_STEPS
+from common.engines.step_trial import calm_state, relative_error, tinted_noise
 from common.errors import RunError
 from common.gpus import visible_gpus
 from common.hardware import cpu_name
@@ -32,7 +33,7 @@ from common.versions import versions
 SHALLOW = Network(16, ((64, 2, 1), (128, 1, 2)))
 SMALL = {"batch_size": 32, "image_shape": "64"}
 # The largest relative error allowed: fp32 convolutions run in TF32 on a GPU.
-TOLERANCES = {"float32": 0.1, "float16": 0.1, "bfloat16": 0.3}
+TOLERANCES = {"float32": 0.05, "float16": 0.02, "bfloat16": 0.05}
 
 
 def machine(options):
@@ -67,16 +68,11 @@ def make_rig(options, cluster, **overrides):
 
 
 def start(rig, network):
-    return rig.engine(network, network.initial_state(0), rig.settings)
-
-
-def relative_error(found, expected):
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    return rig.engine(network, calm_state(network), rig.settings)
 
 
 def small_batch():
-    images = np.random.default_rng(0).integers(0, 256, (32, 64, 64, 3), np.uint8)
-    return images, np.arange(32) % 16
+    return tinted_noise(np.arange(32), 64)
 
 
 def one_step(engine):
@@ -139,7 +135,7 @@ def skips_overflow(engine, say):
 
 def decoders_agree(rig, engine, say):
     """Through the engine, so that the hand-over in GPU memory is checked too."""
-    engine.load_state(SHALLOW.initial_state(0))
+    engine.load_state(calm_state(SHALLOW))
     batch = made_up_batch(32)
     decoder = replace(rig.decoding, image_size=64, batch_size=32).start()
     expected = engine.logits(PillowDecoder(64, 1).submit(batch)())

@@ -134,7 +134,7 @@ def test_warm_up_leaves_no_trace(engine_name):
     np.testing.assert_equal(warmed.state(), cold.state())
 
 
-def test_gpu_symbol_is_fp16_and_nhwc():
+def test_gpu_symbol_is_fp16_and_transposes_only_its_pixels():
     from common.engines.mxnet.symbol import Builder
 
     network = Network(1000)
@@ -145,8 +145,9 @@ def test_gpu_symbol_is_fp16_and_nhwc():
     types, outputs, _ = symbol.infer_type()
     types = dict(zip(symbol.list_arguments(), types, strict=True))
     assert outputs == [np.float32, np.float32]
+    assert symbol.tojson().count('"op": "transpose"') == 1
     for name, shape in network.parameters.items():
-        assert shapes[name] == ((shape[0], *shape[2:], shape[1]) if len(shape) == 4 else shape)
+        assert shapes[name] == shape
         assert types[name] == (np.float16 if len(shape) > 1 else np.float32)
 
 

@@ -2,18 +2,20 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from torch.nn import functional
+from triton.runtime.errors import OutOfResources
 
 from common.config import UpdateSettings
 from common.engines.protocol import Placement
 from common.engines.step_trial import StepTrial
 from common.engines.torch import engine as torch_engine
-from common.engines.torch.gpu_kernels import gemm, wgrad
+from common.engines.torch.gpu_kernels import gemm, tuning, wgrad
 from common.engines.torch.gpu_kernels.batch_norm import BatchNorm
 from common.engines.torch.gpu_kernels.folding import FoldedConv
 from common.engines.torch.gpu_kernels.trunk import GpuTrunk
@@ -269,3 +271,22 @@ def test_no_kernel_spills_or_does_without_tensor_cores(sm, dtype, tmp_path):
     done = launch("-m", "benchmarks.kernel_resources", sm, "--dtypes", dtype, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("_wgrad") > len(wgrad.TILES)
+
+
+def test_tuning_takes_the_fastest_tile_that_fits_and_does_not_spill(monkeypatch):
+    too_big, spills, slow, fast, _ = tiles = list(gemm.TILES)
+    milliseconds, timed = {spills: 1, fast: 2}, []
+
+    def launch(tile, compile_only=False):
+        if tile == too_big and not compile_only:
+            raise OutOfResources(2, 1, "shared memory")
+        return SimpleNamespace(n_spills=tile == spills, tile=tile), {}
+
+    def do_bench(launch, **_):
+        timed.append(launch()[0].tile)
+        return milliseconds.get(timed[-1], 3)
+
+    monkeypatch.setattr(tuning, "do_bench", do_bench)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    assert [tuning.choose(("problem",), tiles, launch) for _ in range(2)] == [fast, fast]
+    assert timed.count(slow) == 1  # the second answer came from the cache

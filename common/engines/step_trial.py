@@ -46,7 +46,7 @@ class StepTrial:
 
     def compare(self) -> "Results":
         keep_freed_memory()
-        state = _calm_state(self.network)
+        state = calm_state(self.network)
         # BN's statistics and the mean gradient do not change when every image is repeated. So the
         # plain path can take a small batch, while the path on trial takes the real one.
         distinct = next(
@@ -91,7 +91,7 @@ class StepTrial:
             engine.load_state({"loss_scale": np.array([2 * len(order)], np.float32)})
         start = engine.state()
 
-        images, _ = _made_up_batch(order, self.evaluation_size)
+        images, _ = tinted_noise(order, self.evaluation_size)
         for _ in range(warm_up_steps):  # on other pixels, so that a stale input shows
             engine.logits(~images)
         logits = engine.logits(images)[np.unique(order, return_index=True)[1]]
@@ -99,7 +99,7 @@ class StepTrial:
 
         for size in self.training_sizes:
             assert self.update
-            images, labels = _made_up_batch(order, size)
+            images, labels = tinted_noise(order, size)
             for _ in range(warm_up_steps):
                 self._step(engine, ~images, labels[::-1].copy())
             engine.take_totals()
@@ -125,8 +125,8 @@ class StepTrial:
         engine.train_step(images, labels, lr=1e-3)
 
     def _time(self, engine: Engine, order: np.ndarray) -> float:
-        batches = [_made_up_batch(order, size) for size in self.training_sizes]
-        images, _ = _made_up_batch(order, self.evaluation_size)
+        batches = [tinted_noise(order, size) for size in self.training_sizes]
+        images, _ = tinted_noise(order, self.evaluation_size)
         engine.take_totals()
         for _ in range(_TIMED_STEPS):
             for batch in batches:
@@ -147,20 +147,20 @@ def _errors(
     found: dict[str, State], truth: dict[str, State], rounded: dict[str, State]
 ) -> Iterator[tuple[str, float, float]]:
     for group, expected in truth.items():
-        yardsticks = {n: _relative_error(rounded[group][n], v) for n, v in expected.items()}
+        yardsticks = {n: relative_error(rounded[group][n], v) for n, v in expected.items()}
         yardsticks = {name: error for name, error in yardsticks.items() if error < np.inf}
         usual = float(np.median(list(yardsticks.values()) or 0))
         for name, value in expected.items():
             allowed = _TIMES_THE_YARDSTICK * max(yardsticks.get(name, 0), usual) + _ALWAYS_ALLOWED
-            yield f"{name} in {group}", _relative_error(found[group][name], value), allowed
+            yield f"{name} in {group}", relative_error(found[group][name], value), allowed
 
 
-def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)
     return float(error) if np.isfinite(error) else np.inf
 
 
-def _calm_state(network: Network) -> State:
+def calm_state(network: Network) -> State:
     """An untrained network is chaotic. Weak blocks and mostly open ReLUs calm it."""
     state, random = network.initial_state(0), np.random.default_rng(0)
     for unit in network.units:
@@ -173,7 +173,7 @@ def _calm_state(network: Network) -> State:
     return state
 
 
-def _made_up_batch(order: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def tinted_noise(order: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Noise, over a colour that goes with the label, so that the gradient has a direction."""
     random, count = np.random.default_rng(size), order.max() + 1
     labels = np.arange(count) % 4

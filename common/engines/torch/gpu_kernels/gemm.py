@@ -16,10 +16,10 @@ from .blocks import Value, block_at, count_rows, locate, pixel_of, relu, rows_in
 from .tuning import Arguments, Tile, launch_tuned
 
 TILES = (
-    Tile(128, 128, 64, warps=8, stages=3),
+    Tile(128, 128, 64, warps=8, stages=3, registers=255),
     Tile(128, 64, 64, warps=4, stages=3),
     Tile(64, 128, 64, warps=4, stages=3),
-    Tile(64, 128, 32, warps=4, stages=3),
+    Tile(64, 128, 32, warps=4, stages=3, registers=255),
     Tile(64, 64, 64, warps=4, stages=2),
 )
 
@@ -197,7 +197,10 @@ def _fprop_relu(
     top, left = locate(tl.program_id(0), width, ROWS, COLUMNS)
     channel = left + tl.arange(0, COLUMNS)[None, :]
     inside = rows_inside(top, rows, ROWS)
-    if residual is not None:  # asked for early, to arrive during the product
+    # What the shortcut adds is asked for early, to arrive during the product.
+    if other_x is not None:
+        biases = tl.load(bias + channel) + tl.load(other_bias + channel)
+    if residual is not None:
         addend = tl.load(block_at(residual, width, top, left, ROWS, COLUMNS), inside)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -206,8 +209,9 @@ def _fprop_relu(
         total = _add_product(
             total, other_x, other_weight, other_depth, top, left, rows, width, DEPTH, True
         )
-        total += tl.load(other_bias + channel)
-    total += tl.load(bias + channel)
+        total += biases
+    else:
+        total += tl.load(bias + channel)
     if residual is not None:
         total += addend.to(tl.float32)
     tl.store(block_at(out, out_stride, top, left, ROWS, COLUMNS), relu(total), inside)
