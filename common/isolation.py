@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .errors import RunError
+from .errors import InputError, RunError
 from .failures import is_out_of_memory
 
 STALL_SECONDS = 120.0  # inside one call; compiling is many calls
@@ -32,13 +32,14 @@ _PR_SET_PDEATHSIG = 1
 class CallFailed(Exception):
     """`transient` marks a cause that lies outside the function, such as a lack of memory."""
 
-    def __init__(self, reason: str, transient: bool = False) -> None:
+    def __init__(self, reason: str, transient: bool = False, bad_input: bool = False) -> None:
         super().__init__(reason)
         self.transient = transient
+        self.bad_input = bad_input  # the function raised an InputError
 
 
-def call_isolated(function: Callable[[], Any], waiting: Callable[[], None] = lambda: None) -> Any:
-    """`function` must pickle, and its result suit JSON. `waiting` is called now and then."""
+def call_isolated(function: Callable[[], Any]) -> Any:
+    """`function` must pickle, and its result suit JSON."""
     reader, writer = os.pipe()
     code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({writer})"
     with open(reader, "rb", buffering=0) as replies:
@@ -57,7 +58,7 @@ def call_isolated(function: Callable[[], Any], waiting: Callable[[], None] = lam
         try:
             with suppress(BrokenPipeError), child.stdin:
                 child.stdin.write(pickle.dumps(function))
-            reply, output = _listen(child, replies, waiting)
+            reply, output = _listen(child, replies)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)  # a compiler's workers too
@@ -73,9 +74,7 @@ def call_isolated(function: Callable[[], Any], waiting: Callable[[], None] = lam
     return message["result"]
 
 
-def _listen(
-    child: subprocess.Popen[bytes], replies: Any, waiting: Callable[[], None]
-) -> tuple[bytes, bytes]:
+def _listen(child: subprocess.Popen[bytes], replies: Any) -> tuple[bytes, bytes]:
     """Until the child ends. Returns its reply, and the end of what it printed."""
     assert child.stdout
     reply = output = b""
@@ -102,7 +101,6 @@ def _listen(
                 raise CallFailed(f"it hung for {STALL_SECONDS:g} s")
             if time.monotonic() - started > LONGEST_SECONDS:
                 raise CallFailed(f"it took over {LONGEST_SECONDS:g} s")
-            waiting()
     return reply, output
 
 
@@ -123,8 +121,11 @@ def serve(replies: int) -> NoReturn:
     try:
         message = {"result": pickle.load(sys.stdin.buffer)()}
     except Exception as error:
-        transient = isinstance(error, OSError) or is_out_of_memory(error)
-        message = {"reason": _in_one_line(error), "transient": transient}
+        message = {
+            "reason": _in_one_line(error),
+            "transient": isinstance(error, OSError) or is_out_of_memory(error),
+            "bad_input": isinstance(error, InputError),
+        }
     os.write(replies, json.dumps(message).encode() + b"\n")
     os._exit(0)
 

@@ -4,8 +4,10 @@ It knows nothing of what the ways are. Each has a trial, which checks it against
 times it, in a process of its own.
 """
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from .caches import entry_path, recall, remember, source_digest
 from .cluster import Cluster
-from .errors import RunError
+from .errors import InputError, RunError
 from .isolation import CallFailed, call_isolated
 
 T = TypeVar("T")
@@ -45,6 +47,7 @@ class Rung(Generic[T]):
 class Verdict:
     seconds: float = inf
     fault: str | None = None
+    is_bad_setup: bool = False  # which no other way gets round, such as a library that is broken
     reached_at: float = field(default_factory=time.time)
 
 
@@ -110,8 +113,12 @@ class SelfTest:
             return None
 
         for candidate in rung.candidates:
-            mine = self._verdict(candidate, retries_failure=bool(rung.required_by))
-            self.cluster.any(False)  # unlike a gather, this leaves the cores to those still at work
+            with self._announcing(candidate.name):
+                mine = self._verdict(candidate, retries_failure=bool(rung.required_by))
+                self.cluster.any(False)  # unlike a gather, it leaves the cores to those at work
+            with self.cluster.agreement():
+                if mine.is_bad_setup:
+                    raise InputError(mine.fault)
             verdicts = self.cluster.gather(mine)
             faults = [verdict.fault for verdict in verdicts]
             if not any(faults):
@@ -139,10 +146,10 @@ class SelfTest:
             return replace(known, fault=f"{known.fault} (found earlier; to retry, delete {path})")
 
         try:
-            verdict = Verdict(call_isolated(candidate.trial, self._progress(candidate.name)))
+            verdict = Verdict(call_isolated(candidate.trial))
         except CallFailed as failure:
-            verdict = Verdict(fault=str(failure))
-            if failure.transient:
+            verdict = Verdict(fault=str(failure), is_bad_setup=failure.bad_input)
+            if failure.transient or failure.bad_input:
                 return verdict
         remember("verdicts", key, asdict(verdict))
         return verdict
@@ -157,18 +164,21 @@ class SelfTest:
     def _key(self, candidate: Candidate[T]) -> list[Any]:
         return [self.machine, source_digest(Path(__file__).parent), repr(candidate.trial)]
 
-    def _progress(self, name: str) -> Callable[[], None]:
-        started, due = time.monotonic(), _FIRST_WORD_SECONDS
+    @contextmanager
+    def _announcing(self, name: str) -> Iterator[None]:
+        """From a thread, as this rank may only be waiting for another's trial."""
+        started, done = time.monotonic(), threading.Event()
 
-        def speak_if_due() -> None:
-            nonlocal due
-            seconds = time.monotonic() - started
-            if seconds < due:
+        def speak() -> None:
+            if done.wait(_FIRST_WORD_SECONDS):
                 return
-            if due == _FIRST_WORD_SECONDS:
-                self.say(f"Self-test: checking {name}, once for this machine and these shapes")
-            else:
+            self.say(f"Self-test: checking {name}, once for this machine and these shapes")
+            while not done.wait(_NEXT_WORD_SECONDS):
+                seconds = time.monotonic() - started
                 self.say(f"Self-test: still compiling and checking {name}, after {seconds:.0f} s")
-            due = seconds + _NEXT_WORD_SECONDS
 
-        return speak_if_due
+        threading.Thread(target=speak, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

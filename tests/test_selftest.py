@@ -17,7 +17,7 @@ from common.config import StepSettings
 from common.engines import ladder
 from common.engines.choice import Machine, place
 from common.engines.protocol import Job
-from common.errors import RunError
+from common.errors import InputError, RunError
 from common.gpus import Gpu
 from common.resnet import Network
 from common.selftest import Candidate, Rung, SelfTest
@@ -89,6 +89,8 @@ class Trial:
             print(self.name, file=file)
         if self.outcome == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
         if isinstance(self.outcome, str):
             raise RuntimeError(self.outcome)
         return self.outcome
@@ -158,6 +160,15 @@ def test_a_failure_is_kept_for_a_day_unless_its_cause_lay_outside(bench, monkeyp
     monkeypatch.setattr(selftest, "_FAILURE_KEPT_SECONDS", 0)
     bench.choose(*rungs)
     assert bench.tried.count("bug") == 2
+
+
+def test_a_broken_installation_gets_one_message_and_no_verdict(bench):
+    broken = InputError("the engine does not load")
+    for _ in range(2):
+        with pytest.raises(InputError, match="does not load"):
+            bench.choose(bench.rung(fast=broken), bench.rung(plain=broken))
+    assert bench.tried == ["plain", "plain"]
+    assert not any("dropped" in line for line in bench.said)
 
 
 def test_a_cached_verdict_starts_no_process(monkeypatch):

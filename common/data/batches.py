@@ -57,7 +57,9 @@ def made_up_batch(size: int) -> EncodedBatch:
     """Crops of one JPEG of ImageNet's usual shape, for warming up without touching the data."""
     random, jpeg, shape = np.random.default_rng(0), io.BytesIO(), (375, 500)
     coarse = Image.fromarray(random.integers(0, 256, (15, 20, 3), np.uint8))
-    coarse.resize(shape[::-1]).save(jpeg, "JPEG")
+    # Grain brings it to ImageNet's usual 110 kB, on which a decoder's speed depends.
+    grainy = np.asarray(coarse.resize(shape[::-1])) + random.normal(0, 8, (*shape, 1))
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(jpeg, "JPEG", quality=96)
     draws = random.random((size, crops.DRAWS_A_SAMPLE))
     return EncodedBatch(
         lambda _, cause: cause,

@@ -15,7 +15,7 @@ from ..selftest import Candidate, Rung, SelfTest
 from .batches import EncodedBatch, made_up_batch
 from .pillow_decoder import PillowDecoder
 
-_MOST_MEAN_ERROR = 4.0  # of 255; decoders round and resample differently
+_MOST_MEAN_ERROR = 12.0  # of 255: resamplers differ by up to 9, and a wrong crop by about 40
 _TIMED_BATCHES = 12
 
 # Waits for a batch's uint8 NHWC pixels: a NumPy array, or a DALI tensor list on the GPU.

@@ -1,6 +1,5 @@
 """Assembles the model, its trunk, the optimizer and the step."""
 
-import atexit
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,7 +66,7 @@ class TorchEngine:
             join_process_group(job.cluster, device)
             notes.append(distributed.get_backend().upper())
             if isinstance(self._runner, GpuRunner):
-                atexit.register(self._runner.release_graphs)
+                self._runner.release_graphs_at_exit()
         if update and update.bn_group > 1:
             # The self-test runs a group's code on one rank.
             group, _ = distributed.new_subgroups(min(update.bn_group, job.cluster.size))

@@ -1,8 +1,10 @@
 """How batches reach the step: by a call on a CPU, and through a replayed CUDA graph on a GPU."""
 
+import atexit
 import ctypes
 import functools
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -136,9 +138,15 @@ class GpuRunner:
         forward = self._marks[0].elapsed_time(self._marks[1]) / 1000 if self._has_trained else 0.0
         return forward, busy
 
-    def release_graphs(self) -> None:
+    def release_graphs_at_exit(self) -> None:
         """NCCL does not shut down while a graph holds its collectives."""
-        self._graphs.clear()
+        alive = weakref.ref(self)  # or a discarded engine would keep all its memory
+
+        def release() -> None:
+            if runner := alive():
+                runner._graphs.clear()
+
+        atexit.register(release)
 
     def _timed(self, kind: _Kind, queue: Callable[[], Any]) -> Any:
         span = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
