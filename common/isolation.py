@@ -107,7 +107,7 @@ def _listen(child: subprocess.Popen[bytes], replies: Any) -> tuple[bytes, bytes]
 def _death(status: int, output: bytes) -> CallFailed:
     how = f"ended with status {status}"
     if status < 0:
-        how = f"died of a signal ({signal.strsignal(-status)})"
+        how = f"crashed ({signal.strsignal(-status)})"
     last_lines = output.decode(errors="replace").strip().splitlines()[-1:]
     reason = ": ".join([f"its process {how}", *last_lines])
     return CallFailed(reason[:_LONGEST_REASON], transient=-status in _OUTSIDE_SIGNALS)

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from common import caches
+from common.engines.torch.inductor_cache import remove_emptied_entries
 from tests.support import ROOT, launch, write
 
 KERNEL = """
@@ -92,6 +93,15 @@ def test_tritons_cache_may_be_damaged_or_unwritable(tmp_path):
             file.write_bytes(b"")
         assert cubin_bytes(tmp_path) == expected > 0
     assert cubin_bytes(write(tmp_path / "a file", "") / "cache") == expected
+
+
+def test_emptied_entries_of_torch_compile_go_and_files_in_use_stay(tmp_path):
+    kept = {"ab/good.py": "code", "locks/a.lock": "", "ab/.1.tmp": "", "triton/0/b/k.cubin": "x"}
+    damaged = {"ab/bad.py": "", "triton/0/a/k.cubin": "", "triton/0/a/k.json": "{}"}
+    for name, content in (kept | damaged).items():
+        write(tmp_path / name, content)
+    remove_emptied_entries(tmp_path)
+    assert {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if p.is_file()} == set(kept)
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff", b"[]", b"{}", b'{"value": '])

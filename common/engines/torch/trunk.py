@@ -34,6 +34,9 @@ def choose_trunk(job: Job, model: ResNet) -> Trunk:
         return KernelTrunk(model, job.placement.threads)
     if not job.placement.compile:
         return PlainTrunk(model)
+    from .inductor_cache import guard_inductor_cache
+
+    guard_inductor_cache()
     # Each image size, depth and mode is a variant, and passing the limit is fatal under fullgraph.
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     # The collectives of a BN group are left outside the compiled graphs.
