@@ -67,6 +67,8 @@ class SelfTest:
     def fastest_that_agrees(self, ladder: Sequence[Rung[T]], repeats: float = inf) -> T:
         """`repeats` is how often the run does what a trial times. Collective."""
         *faster_rungs, plain_rung = ladder
+        if not faster_rungs and len(plain_rung.candidates) == 1:
+            return self._last_resort(plain_rung)
         plain = self._climb(plain_rung)
         plain_seconds = plain[1] if plain else inf
 

@@ -92,7 +92,7 @@ class Rig:
         assert update is None or isinstance(update, UpdateSettings)
         ladder = step_ladder(self.settings, self._job(network, update), training_sizes)
         test = self._self_test(say)
-        if self.gpu and self.placement.engine == "torch":
+        if self.gpu:
             batches = images / (self.batch_size * self.cluster.size)
             return replace(self, placement=test.fastest_that_agrees(ladder, batches))
         return replace(self, placement=test.first_that_agrees(ladder))

@@ -141,8 +141,12 @@ def test_a_short_run_takes_only_what_is_already_proven(bench):
     assert bench.tried == ["eager", "compiled"]
 
 
+def test_with_nothing_to_choose_from_nothing_is_tried(bench):
+    assert (bench.choose(bench.rung(only=1.0)), bench.tried) == ("only", [])
+
+
 def test_a_verdict_holds_for_its_machine_and_source_alone(bench, monkeypatch):
-    rung = bench.rung(only=1.0)
+    rung = bench.rung(first=1.0, spare=1.0)
     for machine in ("one", "one", "other"):
         bench.choose(rung, machine=machine)
     monkeypatch.setattr(selftest, "source_digest", lambda _: "updated")

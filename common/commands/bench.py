@@ -1,7 +1,7 @@
 """Time a part of training alone: the `step` on made-up images, its `allreduce`, or the `input`."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import hardware, timing
@@ -71,6 +71,8 @@ def _time_engine(
     if arguments.part == "step":
         training_sizes = [] if settings.evaluate else [settings.image_size]
         rig = rig.with_proven_step(network, training_sizes, terminal.note)
+    else:  # no step runs, so none needs its kernels
+        rig = replace(rig, placement=replace(rig.placement, fused=False, compile=False))
     rig.import_framework()
     engine = rig.engine(network, network.initial_state(0), settings)
     facts = {
