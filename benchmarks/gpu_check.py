@@ -12,25 +12,25 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.step_speed import compare
-from common import timing
+from common.acceptance import timing
 from common.cli import main as rn50
-from common.cluster import Cluster, launched_size
-from common.config import BenchStepSettings
-from common.data.batches import made_up_batch
-from common.data.pillow_decoder import PillowDecoder
+from common.data.pipeline.batches import synthetic_batch
+from common.data.pipeline.pillow_decoder import PillowDecoder
+from common.distributed.cluster import Cluster, launched_size
+from common.distributed.gpus import visible_gpus
+from common.distributed.hardware import cpu_name
+from common.distributed.versions import versions
 from common.engines.protocol import WARM_UP_STEPS
-from common.engines.step_trial import calm_state, relative_error, tinted_noise
+from common.engines.selftest.step_trial import calm_state, relative_error, tinted_noise
 from common.errors import RunError
-from common.gpus import visible_gpus
-from common.hardware import cpu_name
-from common.resnet import Network
-from common.startup import Rig
+from common.model.resnet import Network, Stage
+from common.settings.schema import BenchStepSettings
 from common.terminal import Terminal, complain
-from common.versions import versions
+from common.training.context import RunContext
 
 # Shallow, since the gradient of the whole untrained network is too chaotic to compare, but with
 # every kind of block, and wide enough for the fused kernels.
-SHALLOW = Network(16, ((64, 2, 1), (128, 1, 2)))
+SHALLOW = Network(16, (Stage(64, 2, 1), Stage(128, 1, 2)))
 SMALL = {"batch_size": 32, "image_shape": "64"}
 # The largest relative error allowed: fp32 convolutions run in TF32 on a GPU.
 TOLERANCES = {"float32": 0.05, "float16": 0.02, "bfloat16": 0.05}
@@ -56,7 +56,7 @@ def rate(options):
     return rn50(["bench", "step", *device_flags(options), *shapes, "--seconds=5"]) == 0
 
 
-def make_rig(options, cluster, **overrides):
+def make_context(options, cluster, **overrides):
     chosen = {
         "engine": options.engine,
         "device": options.device,
@@ -64,11 +64,11 @@ def make_rig(options, cluster, **overrides):
         "global_batch_size": None,
         "image_shape": options.image_shape,
     }
-    return Rig.check(BenchStepSettings(**chosen | overrides), cluster, [])
+    return RunContext.check(BenchStepSettings(**chosen | overrides), cluster, [])
 
 
-def start(rig, network):
-    return rig.engine(network, calm_state(network), rig.settings)
+def start(context, network):
+    return context.start_engine(network, calm_state(network), context.settings)
 
 
 def small_batch():
@@ -93,9 +93,9 @@ def values(options):
     path on the CPU."""
     cluster = Cluster.join()
     say = Terminal(cluster.is_root).say
-    default = make_rig(options, cluster)
+    default = make_context(options, cluster)
     default = default.with_proven_step(Network(2), [default.settings.image_size], say)
-    default = default.with_proven_decoding(say)
+    default = default.with_proven_decoder(say)
     path = {name: getattr(default.placement, name) for name in ("fused", "compile", "cuda_graph")}
 
     cases = [("lars", default.placement.dtype), ("lars", "float16"), ("adamw", "float32")]
@@ -105,15 +105,17 @@ def values(options):
     for optimizer, dtype in dict.fromkeys(cases):
         # A large epsilon keeps AdamW's first step from being the gradient's bare sign.
         update = SMALL | {"optimizer": optimizer, "adam_epsilon": 1.0}
-        plain = make_rig(options, Cluster(), device="cpu", dtype="float32", fused=False, **update)
+        plain = make_context(
+            options, Cluster(), device="cpu", dtype="float32", fused=False, **update
+        )
         expected = one_step(start(plain, SHALLOW))
         flags = path | {"compile": path["compile"] and optimizer == "lars"}
-        engine = start(make_rig(options, cluster, dtype=dtype, **flags, **update), SHALLOW)
+        engine = start(make_context(options, cluster, dtype=dtype, **flags, **update), SHALLOW)
         found = one_step(engine)
 
         errors = {name: relative_error(found[name], expected[name]) for name in expected}
-        worst = {name: np.max(cluster.gather(error)) for name, error in errors.items()}
-        same = len(set(cluster.gather(hashlib.sha256(found["update"]).digest()))) == 1
+        worst = {name: np.max(cluster.allgather(error)) for name, error in errors.items()}
+        same = len(set(cluster.allgather(hashlib.sha256(found["update"]).digest()))) == 1
         shown = ", ".join(f"{name} {error:.1e}" for name, error in worst.items())
         say(f"{optimizer}, {engine.description}: errors of {shown}; all ranks alike: {same}")
         passed &= same and all(error < TOLERANCES[dtype] for error in worst.values())
@@ -121,7 +123,7 @@ def values(options):
             passed &= skips_overflow(engine, say)
 
     passed &= decoders_agree(default, engine, say)
-    return not cluster.any(not passed)[0]
+    return not cluster.allreduce_any(not passed)[0]
 
 
 def skips_overflow(engine, say):
@@ -133,11 +135,11 @@ def skips_overflow(engine, say):
     return unchanged and engine.take_totals().skipped_steps == 1
 
 
-def decoders_agree(rig, engine, say):
+def decoders_agree(context, engine, say):
     """Through the engine, so that the hand-over in GPU memory is checked too."""
     engine.load_state(calm_state(SHALLOW))
-    batch = made_up_batch(32)
-    decoder = replace(rig.decoding, image_size=64, batch_size=32).start()
+    batch = synthetic_batch(32)
+    decoder = replace(context.decoder_config, image_size=64, batch_size=32).start()
     expected = engine.logits(PillowDecoder(64, 1).submit(batch)())
     found = engine.logits(decoder.submit(batch)())
     error = relative_error(found - expected.mean(axis=0), expected - expected.mean(axis=0))
@@ -170,10 +172,10 @@ def autotuned(options):
 
 def profile(options):
     """Where a step's time goes on the first GPU, by kernel."""
-    rig = make_rig(options, Cluster())
-    rig = rig.with_proven_step(Network(2), [rig.settings.image_size], print)
-    engine = start(rig, Network(1000))
-    step = timing.made_up_step(engine, rig, rig.settings)
+    context = make_context(options, Cluster())
+    context = context.with_proven_step(Network(2), [context.settings.image_size], print)
+    engine = start(context, Network(1000))
+    step = timing.synthetic_step(engine, context, context.settings)
     for _ in range(WARM_UP_STEPS):
         step()
     engine.take_totals()

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import python
-from common.data import recordio
-from common.data.locations import Location
-from common.data.sampler import Sampler
-from common.data.sources import open_dataset
-from common.hardware import keep_freed_memory
+from common.data.formats import recordio
+from common.data.formats.sources import open_dataset
+from common.data.pipeline.sampler import Sampler
+from common.distributed.hardware import keep_freed_memory
+from common.settings.locations import Location
 
 
 def write_records(rec, count):
@@ -35,7 +35,7 @@ def open_and_shuffle(rec):
     keep_freed_memory()  # as every rn50 command does
     started = time.perf_counter()
     data = open_dataset(Location(Path(rec)))
-    next(Sampler(len(data), 400).training(0, 1))
+    next(Sampler(len(data), 400).training(0, 1, [0]))
     seconds = time.perf_counter() - started
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     assert (data.labels == np.arange(len(data)) % 1000).all()

@@ -15,11 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from common.engines.torch.buffers import Gradients
 from common.engines.torch.gpu_kernels import tuning
 from common.engines.torch.gpu_kernels.trunk import GpuTrunk
 from common.engines.torch.model import ResNet
-from common.engines.torch.optimizer import Gradients
-from common.resnet import Network
+from common.model.resnet import Network
 
 
 class CompilingDriver:

@@ -4,6 +4,7 @@ It ends by checking that the weights are bit-identical to those of an unbroken r
 """
 
 import argparse
+import json
 import random
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import psutil
 from safetensors.numpy import load_file
 
 from benchmarks.harness import ROOT
-from common.checkpoint import list_checkpoints
+from common.checkpoint.format import list_checkpoints
 from tests.support import metrics, small_run, survivors, write_class_folders
 
 
@@ -83,6 +84,7 @@ def main():
         )
         identical = all((ours[name] == theirs[name]).all() for name in theirs)
         print(
+            f"{json.loads((killed / 'system.json').read_text())['sw_notes']}\n"
             f"{options.kills} kills of {options.ranks} {options.engine} rank(s), {during_saves} "
             f"during a save, over {newest_step(killed)} steps; bit-identical weights: {identical}"
         )

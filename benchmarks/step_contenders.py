@@ -8,11 +8,12 @@ import types
 
 import numpy as np
 
-from common import hardware, timing
-from common.cluster import Cluster
-from common.config import BenchStepSettings
-from common.resnet import Network
-from common.startup import Rig
+from common.acceptance import timing
+from common.distributed import hardware
+from common.distributed.cluster import Cluster
+from common.model.resnet import Network
+from common.settings.schema import BenchStepSettings
+from common.training.context import RunContext
 
 
 def rn50(case, engine):
@@ -25,10 +26,10 @@ def rn50(case, engine):
         image_shape=str(case.size),
         evaluate=case.evaluate,
     )
-    rig, network = Rig.check(settings, Cluster(), []), Network(1000)
-    rig = rig.with_proven_step(network, [] if case.evaluate else [case.size], print)
-    engine = rig.engine(network, network.initial_state(0), settings)
-    return timing.made_up_step(engine, rig, settings), engine.take_totals
+    context, network = RunContext.check(settings, Cluster(), []), Network(1000)
+    context = context.with_proven_step(network, [] if case.evaluate else [case.size], print)
+    engine = context.start_engine(network, network.initial_state(0), settings)
+    return timing.synthetic_step(engine, context, settings), engine.take_totals
 
 
 def stock_torch(case, compile_mode=None, keep_memory=False):
@@ -141,7 +142,7 @@ def serve(name, case, replies):
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = str(hardware.core_share(Cluster()))
+    os.environ["OMP_NUM_THREADS"] = str(hardware.cores_per_rank(Cluster()))
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # frameworks print
     serve(sys.argv[1], types.SimpleNamespace(**json.loads(sys.argv[2])), replies)

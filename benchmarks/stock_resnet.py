@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from common.resnet import Network
+from common.model.resnet import Network
 
 
 def conv_norm(unit):

@@ -7,11 +7,11 @@ import sys
 import traceback
 
 from . import __version__
-from .cluster import Cluster
+from .distributed.cluster import Cluster
+from .distributed.hardware import allow_many_open_files, keep_freed_memory
 from .errors import Exit, InputError, RunError
-from .flags import Parser
-from .hardware import allow_many_open_files, keep_freed_memory
-from .options import suggest
+from .settings.fields import suggest
+from .settings.parser import Parser
 from .terminal import Terminal, complain
 
 COMMANDS = {
@@ -28,15 +28,16 @@ COMMANDS = {
 }
 
 
-def main(words: list[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     keep_freed_memory()
     allow_many_open_files()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does
+
     cluster = Cluster()
     try:
         cluster = Cluster.join()
-        return _dispatch(sys.argv[1:] if words is None else words, cluster)
+        return _dispatch(sys.argv[1:] if argv is None else argv, cluster)
     except RunError as error:
         if cluster.size > 1 and not error.on_every_rank:
             complain(f"{cluster.name(cluster.rank)}: {error}")
@@ -54,12 +55,13 @@ def main(words: list[str] | None = None) -> int:
         cluster.abort(Exit.FAILED)
 
 
-def _dispatch(words: list[str], cluster: Cluster) -> int:
-    name = words[0] if words else "--help"
+def _dispatch(argv: list[str], cluster: Cluster) -> int:
+    name = argv[0] if argv else "--help"
     if name in ("--help", "-h", "--version"):
         Terminal(cluster.is_root).say(f"rn50 {__version__}" if name == "--version" else _usage())
         return Exit.DONE
-    with cluster.agreement():
+
+    with cluster.sync_errors():
         if name not in COMMANDS:
             raise InputError(f"unknown command {name}{suggest(name, COMMANDS)}")
         command = importlib.import_module(f".commands.{name}", __package__)
@@ -67,7 +69,8 @@ def _dispatch(words: list[str], cluster: Cluster) -> int:
         command.add_arguments(parser)
         # Only rank 0 prints --help.
         with contextlib.redirect_stdout(sys.stdout if cluster.is_root else io.StringIO()):
-            arguments = parser.parse(words[1:])
+            arguments = parser.parse(argv[1:])
+
     status: int = command.run(arguments, cluster, Terminal(cluster.is_root, arguments.json))
     return status
 

@@ -1,125 +1,162 @@
-"""The driver: assembles data, model, checkpoints and logs around the loop, and runs the clock."""
+"""The driver: assembles the input pipeline, the network, the allreduce and the optimizer, trains,
+and logs the time to accuracy.
 
-import math
-from contextlib import closing
-from typing import Any
+    part                        on MXNet                      on PyTorch
+    the DALI pipeline           data/pipeline/dali_graph.py, which loader.py feeds
+    ResNet-50, from the table   engines/mxnet/symbol.py       engines/torch/model.py
+      in model/resnet.py
+    the allreduce               engines/mxnet/allreduce.py    engines/torch/allreduce.py
+                                (Horovod)                     (NCCL or Gloo)
+    multi-precision LARS        engines/mxnet/optimizer.py    engines/torch/optimizer.py
+    warmup, polynomial decay    training/schedule.py
+    the clock and the log       training/recorder.py, mlperf/log.py
 
-from . import resume
-from .checkpoint import Checkpoint
-from .config import TrainSettings
-from .data import classes
+An engine holds the middle three, and its `train_step` runs them in that order.
+"""
+
+from contextlib import ExitStack, closing
+from functools import partial
+
+from .checkpoint.format import Checkpoint
+from .checkpoint.writer import CheckpointWriter
 from .data.dataset import Dataset
-from .data.loader import Loader
-from .data.sampler import Sampler
-from .data.sources import open_dataset
-from .engines.protocol import Engine, Learner
+from .data.pipeline.decoding import Decoder
+from .data.pipeline.loader import Loader
+from .distributed.watchdog import Watchdog
+from .engines.protocol import Engine
 from .errors import InputError
-from .evaluation import Evaluator
 from .files import write_whole
-from .flags import to_entries
-from .growth import Growing, can_stay_shallow
-from .loop import Loop
-from .resnet import Network, State
-from .results.folder import CHECKPOINTS, MODEL
-from .results.recorder import Recorder
-from .results.rules import DataFacts
-from .saver import Saver, restore
-from .schedule import training_phases, training_sides
-from .startup import Rig
-from .watchdog import Watchdog
-from .weights import Weights, to_safetensors
+from .mlperf.rules import Division
+from .model.resnet import Network
+from .model.weights import Weights, to_safetensors
+from .run_dir import CHECKPOINTS, MODEL, RunDir, Status, Summary
+from .settings.schema import TrainSettings
+from .terminal import Say, Terminal
+from .training.context import RunContext
+from .training.datasets import Datasets
+from .training.engines import Engines
+from .training.evaluation import Evaluator
+from .training.loop import Loop
+from .training.preemption import catch_preemption
+from .training.recorder import Recorder
+from .training.schedule import Schedule, training_sizes
+
+_STAND_IN_CLASSES = 2  # for work that comes before the data can say how many there are
 
 
 def fit(
     settings: TrainSettings,
-    rig: Rig,
-    recorder: Recorder,
+    context: RunContext,
+    run_dir: RunDir,
+    checkpoint: Checkpoint | None,
+    terminal: Terminal,
     watchdog: Watchdog,
-    start: Checkpoint | None,
-) -> None:
-    """Train from `start`, or from the beginning. Collective."""
-    cluster, seed, say = rig.cluster, settings.seed, recorder.terminal.say
-    assert seed is not None
+) -> Summary:
+    """Trains from the checkpoint, or from the beginning. Collective."""
+    cluster = context.cluster
+    steps_done = checkpoint.step if checkpoint else 0
+    resumed = cluster.from_root(run_dir.is_used)
+    recorder = Recorder(settings, context, run_dir, terminal, checkpoint, resumed)
+    watchdog.record = recorder.failed
 
-    def build(network: Network, warm_up: bool) -> list[Engine]:
-        """The whole network's engine comes last."""
-        state = cluster.from_root(lambda: network.initial_state(seed, settings.zero_gamma))
-        engines = []
-        for part, part_sides in training_phases(settings, network):
-            engines.append(rig.engine(part, {name: state[name] for name in part.tensors}, settings))
-            if warm_up:
-                rig.warm_up(engines[-1], train_decoder, val_decoder, part_sides)
-        return engines
-
-    def open_data() -> tuple[Dataset, Dataset, DataFacts, dict[str, dict[str, Any]]]:
-        train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
-        facts = DataFacts.of(train, val, settings)
-        val = classes.align_with_training(val, train)
-        identity = {"train": resume.identify(train), "val": resume.identify(val)}
-        if start:
-            resume.check_data(start, identity, facts.outputs, say)
-        return train, val, facts, identity
-
-    def describe(step: int, state: State) -> Checkpoint:
-        entries = to_entries(settings)
-        return Checkpoint(
-            step, recorder.seconds, cluster.size, rig.global_batch, entries, identity, state
-        )
-
-    recorder.log.start("init_start")
-    sides, note = training_sides(settings), recorder.terminal.note
-    examples = settings.num_examples or settings.training_data.most_samples()
-    rig = rig.with_proven_step(Network(2), sides, note, examples * settings.num_epochs)
-    rig = rig.with_proven_decoding(note)
-    rig.import_framework()
-    train_decoder, val_decoder = rig.decoder(), rig.decoder()
-    engines = []
-    if settings.num_classes:
-        engines = build(Network(settings.num_classes), warm_up=True)
-    elif rig.gpu:  # all but the dense layer is then loaded and tuned
-        build(Network(2), warm_up=True)
-    else:
-        rig.compile_kernels(Network(2))
+    # Untimed: prove the fast paths, start DALI, and warm the network up on synthetic images.
+    recorder.init_starts()
+    context = _prove_fast_paths(settings, context, terminal.note)
+    context.import_framework()
+    train_decoder = context.start_decoder()
+    val_decoder = context.start_decoder()
+    engines = _warm_up(settings, context, train_decoder, val_decoder)
     cluster.barrier()
 
-    # The rules let nothing touch the data before this.
+    # Timed from here on, as the rules let nothing touch the data before the clock starts.
     recorder.start_clock()
-    watchdog.at("opening the data", patient=True)
-    train, val, facts, identity = cluster.from_root(open_data)
-    network = Network(facts.outputs)
-    sampler = Sampler(len(train), rig.batch_size, cluster.rank, cluster.size, settings.accumulate)
-    step = start.step if start else 0
-    with cluster.agreement():
-        if step > settings.num_epochs * sampler.steps_per_epoch:
+    watchdog.heartbeat("opening the data", long_timeout=True)
+    data = cluster.from_root(partial(Datasets.open, settings, checkpoint, terminal.say))
+
+    # The data fixes the network's outputs, the schedule and the division.
+    network = Network(data.profile.outputs)
+    schedule = Schedule(settings, context.batching, len(data.train))
+    division = Division.decide(settings, schedule.global_batch_size, data.profile, resumed)
+    with cluster.sync_errors():
+        if steps_done > schedule.total_steps:
             raise InputError(f"cannot resume: the run is past --num-epochs {settings.num_epochs}")
-    plans, depth = sampler.run(seed, settings.num_epochs, step, sides), settings.dali_prefetch_queue
-    checkpoints = recorder.folder.path / CHECKPOINTS
-    with (
-        closing(Loader(train, plans, train_decoder.submit, depth, settings.crop_areas)) as loader,
-        closing(Evaluator(val, val_decoder, rig.batch_size, depth, cluster)) as evaluator,
-        closing(Saver(settings, checkpoints, cluster, describe, recorder.saved)) as saver,
-    ):
-        engines = engines or build(network, warm_up=False)
-        engine: Learner = engines.pop()
-        total_steps = settings.num_epochs * sampler.steps_per_epoch
-        shallow_steps = math.ceil(settings.shallow_share * total_steps) - step
-        if shallow_steps >= 0 and engines and (not start or can_stay_shallow(network, start.state)):
-            engine = Growing(engines[0], engine, shallow_steps)
-        engines.clear()
-        if start:
-            restore(engine, start.state, network, cluster)
-            start.state.clear()  # hundreds of megabytes
-        saver.catch_signals()
-        with cluster.agreement():
-            paths = rig.describe(engine, train_decoder)
-            recorder.begin(paths, train, val, facts, sampler.steps_per_epoch)
-        parts = (engine, network, loader, evaluator, saver, recorder, watchdog)
-        status = Loop(settings, rig, *parts, sampler.steps_per_epoch, step).run()
-        watchdog.at("saving", patient=True)
-        saver.wait()
-        with cluster.agreement():
-            if cluster.is_root and status != "stopped":
-                state = engine.state(network.tensors)
-                weights = Weights(state, train.class_count, settings.image_size, train.class_names)
-                write_whole(recorder.folder.path / MODEL, to_safetensors(weights))
-            recorder.save_summary(status=status)
+
+    with ExitStack() as parts:
+        # The input pipeline starts first, so that it decodes while the rest is assembled.
+        depth = settings.dali_prefetch_queue
+        plans = schedule.plans(cluster.rank, steps_done)
+        loader = Loader(data.train, plans, train_decoder.submit, depth, settings.crop_areas)
+        parts.enter_context(closing(loader))
+        evaluator = Evaluator(data.val, val_decoder, context.batching.batch_size, depth, cluster)
+        parts.enter_context(closing(evaluator))
+
+        # The network, the allreduce and the optimizer, as they were at the checkpoint.
+        engines = engines or Engines.build(settings, context, network)
+        engine = engines.start_from(checkpoint, schedule)
+
+        # Checkpoints, which a signal to stop also takes.
+        checkpoints = CheckpointWriter(
+            run_dir.path / CHECKPOINTS, settings, cluster, network, data.identity, recorder.saved
+        )
+        parts.enter_context(closing(checkpoints))
+        preemption = parts.enter_context(catch_preemption(settings.keep_checkpoints > 0))
+
+        # Train and evaluate until the target or the last epoch, where the clock stops.
+        with cluster.sync_errors():
+            recorder.begin(context.describe(engine, train_decoder), data, schedule, division)
+        status = Loop(
+            schedule=schedule,
+            division=division,
+            cluster=cluster,
+            network=network,
+            engine=engine,
+            loader=loader,
+            evaluator=evaluator,
+            checkpoints=checkpoints,
+            preemption=preemption,
+            recorder=recorder,
+            watchdog=watchdog,
+            step=steps_done,
+        ).run()
+
+        # Untimed again: the last checkpoint, the model and the summary.
+        watchdog.heartbeat("saving", long_timeout=True)
+        checkpoints.wait()
+        with cluster.sync_errors():
+            if cluster.is_root and status is not Status.STOPPED:
+                _save_model(run_dir, engine, network, data.train, settings.image_size)
+            recorder.finish(status)
+    return recorder.summary
+
+
+def _prove_fast_paths(settings: TrainSettings, context: RunContext, say: Say) -> RunContext:
+    """Collective."""
+    samples = settings.num_examples or settings.training_data.most_samples()
+    images = samples * settings.num_epochs
+    network = Network(_STAND_IN_CLASSES)
+    context = context.with_proven_step(network, training_sizes(settings), say, images)
+    return context.with_proven_decoder(say)
+
+
+def _warm_up(
+    settings: TrainSettings, context: RunContext, train_decoder: Decoder, val_decoder: Decoder
+) -> Engines | None:
+    """Returns the run's own engines if --num-classes lets it build them. Collective."""
+    network = Network(settings.num_classes or _STAND_IN_CLASSES)
+    if not settings.num_classes and not context.gpu:
+        context.compile_kernels(network)
+        return None
+
+    # Even a stand-in leaves all but the dense layer loaded and tuned.
+    engines = Engines.build(settings, context, network)
+    engines.warm_up(train_decoder, val_decoder)
+    return engines if settings.num_classes else None
+
+
+def _save_model(
+    run_dir: RunDir, engine: Engine, network: Network, train: Dataset, image_size: int
+) -> None:
+    weights = Weights(
+        engine.state(network.tensors), train.class_count, image_size, train.class_names
+    )
+    write_whole(run_dir.path / MODEL, to_safetensors(weights))

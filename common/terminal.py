@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "srun")
 _PLAIN_LINE_SECONDS = 5.0
 
+Say = Callable[[str], None]
 Advance = Callable[..., None]
 
 
@@ -71,9 +72,8 @@ class Terminal:
             if note is not None and done > before and now - shown >= _PLAIN_LINE_SECONDS:
                 shown = now
                 left = timedelta(seconds=round((now - started) * (total - done) / (done - before)))
-                self.say(
-                    "  ".join(filter(None, (f"{done:,}/{total:,} {unit}", note, f"{left} left")))
-                )
+                parts = (f"{done:,}/{total:,} {unit}", note, f"{left} left")
+                self.say("  ".join(part for part in parts if part))
 
         return advance
 

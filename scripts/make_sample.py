@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data.locations import Location
-from common.data.packing import pack_dataset
-from common.data.sources import open_dataset
+from common.data.formats.sources import open_dataset
+from common.data.tools.pack import pack_dataset
+from common.settings.locations import Location
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
 TARGET = Path(__file__).parent.parent / "common" / "sample"

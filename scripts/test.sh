@@ -6,5 +6,6 @@ scripts/setup.sh mxnet torch test
 . scripts/environment.sh
 ruff check .
 ruff format --check --quiet .
+lint-imports --no-cache
 mypy
 pytest "$@"

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import write_class_folders
+from tests.support import CpuPath, write_class_folders
 
 os.environ["TRITON_INTERPRET"] = "1"  # read as Triton loads
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -21,6 +21,12 @@ def private_index_cache(tmp_path_factory):
 @pytest.fixture(params=["mxnet", "torch"])
 def engine_name(request):
     return request.param
+
+
+@pytest.fixture(params=["mxnet", "torch-plain", "torch-fused"])
+def cpu_path(request):
+    """An engine, and whether the network is wide enough for its default path: the fused kernels."""
+    return CpuPath(request.param.partition("-")[0], wide=request.param == "torch-fused")
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,12 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from common.engines.torch.buffers import Gradients
 from common.engines.torch.gpu_kernels import batch_norm, folding, stem, tuning
 from common.engines.torch.model import ResNet
-from common.engines.torch.optimizer import Gradients
-from common.resnet import Network
+from common.model.resnet import Network, Stage
 
-NETWORK = Network(5, ((64, 2, 1), (64, 1, 2)))  # every kind of block
+NETWORK = Network(5, (Stage(64, 2, 1), Stage(64, 1, 2)))  # every kind of block
 
 
 def teach_bfloat16(monkeypatch):
@@ -73,13 +73,13 @@ def through_trunk(kind, network, state, dtype, images, gradient, group=None):
     model = ResNet(network, dtype, torch.device("cpu"))
     if dtype == torch.float64:
         model.double()
-    model.norm_group = group
+    model.bn_group = group
     model.load_state_dict({name: torch.tensor(state[name]) for name in network.tensors}, False)
-    trunk, sums = kind(model), Gradients(dict(model.named_parameters()), accumulates=False)
+    trunk, grads = kind(model), Gradients(dict(model.named_parameters()), accumulates=False)
 
     found = {"evaluation": trunk.forward(images, training=False)}
     found["features"] = trunk.forward(images, training=True)
-    trunk.backward(gradient.to(dtype), sums, lambda: found.update(late=sums.rows.clone()))
-    found |= {name: view for name, view in sums.views.items() if not name.startswith("fc.")}
-    found |= {name: model.get_buffer(name) for name in network.statistics}
+    trunk.backward(gradient.to(dtype), grads, lambda: found.update(late=grads.rows.clone()))
+    found |= {name: view for name, view in grads.views.items() if not name.startswith("fc.")}
+    found |= {name: model.get_buffer(name) for name in network.bn_stats}
     return {name: value.double().numpy() for name, value in found.items()}

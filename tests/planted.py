@@ -9,40 +9,40 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from common import fit, isolation
+from common import fit
 from common.cli import main
-from common.cluster import launched_rank, launched_size
-from common.engines import ladder
-from common.engines.step_trial import StepTrial
-from common.resnet import Network
+from common.distributed.cluster import launched_rank, launched_size
+from common.engines.selftest import isolation, step_ladder
+from common.engines.selftest.step_trial import StepTrial
+from common.model.resnet import Network, Stage
 
-STAGES = ((64, 1, 1),)  # the least that the kernels take
+STAGES = (Stage(64, 1, 1),)  # the least that the kernels take
 
 
-def wrong_value(sums):
-    sums.views["layer1.0.bn2.weight"].mul_(1.2)
+def wrong_value(grads):
+    grads.views["layer1.0.bn2.weight"].mul_(1.2)
 
 
 FAULTS = {
-    "none": lambda sums: None,
+    "none": lambda grads: None,
     "wrong": wrong_value,
-    "nan": lambda sums: sums.views["conv1.weight"][0, 0, 0].fill_(float("nan")),
-    "exception": lambda sums: 1 / 0,
-    "segfault": lambda sums: ctypes.string_at(0),
-    "hang": lambda sums: time.sleep(600),
+    "nan": lambda grads: grads.views["conv1.weight"][0, 0, 0].fill_(float("nan")),
+    "exception": lambda grads: 1 / 0,
+    "segfault": lambda grads: ctypes.string_at(0),
+    "hang": lambda grads: time.sleep(600),
 }
 
 
 def plant(fault):
-    from common.engines.torch.kernel_trunk import KernelTrunk
+    from common.engines.torch.cpu_kernels.trunk import CpuTrunk
 
-    backward = KernelTrunk.backward
+    backward = CpuTrunk.backward
 
-    def faulty(trunk, gradient, sums, late_done):
-        backward(trunk, gradient, sums, late_done)
-        FAULTS[fault](sums)
+    def faulty(trunk, gradient, grads, late_done):
+        backward(trunk, gradient, grads, late_done)
+        FAULTS[fault](grads)
 
-    KernelTrunk.backward = faulty
+    CpuTrunk.backward = faulty
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class PlantedTrial(StepTrial):
 
 
 if __name__ == "__main__":
-    from tests import planted  # under the name by which a trial's process can import it
+    from tests import planted
 
     fault = sys.argv.pop(1)
     fit.Network = lambda classes: Network(classes, STAGES)
     if (launched_rank() or 0) == (launched_size() or 1) - 1:
         plant(fault)
-        ladder.StepTrial = partial(planted.PlantedTrial, fault=fault)
+        step_ladder.StepTrial = partial(planted.PlantedTrial, fault=fault)
         if fault == "hang":
             isolation.STALL_SECONDS = 8
     sys.exit(main())

@@ -9,28 +9,36 @@ from pathlib import Path
 
 import numpy as np
 
-from common.binding import bind
-from common.cluster import Cluster
-from common.data.pillow_decoder import PillowDecoder
-from common.evaluation import Evaluator, average_statistics
-from tests.support import SHALLOW, load, make_engine, random_batch
+from common.data.pipeline.pillow_decoder import PillowDecoder
+from common.distributed.affinity import bind
+from common.distributed.cluster import Cluster
+from common.training.evaluation import Evaluator, average_bn_stats
+from tests.support import SHALLOW, WIDE, load, make_engine, random_batch
+
+
+def sgd_engine(path, cluster=None):
+    """`path` is an engine's name, or torch-fused."""
+    name, _, fused = path.partition("-")
+    network = WIDE if fused else SHALLOW
+    update = {"optimizer": "sgd", "mom": 0, "wd": 0}
+    return make_engine(name, network, cluster=cluster, fused=bool(fused), **update), network
 
 
 def gradients(name, folder, cluster):
     def save(stage):
         np.savez(folder / f"{stage}{cluster.rank}.npz", **engine.state())
 
-    engine = make_engine(name, cluster=cluster, optimizer="sgd", mom=0, wd=0)
+    engine, network = sgd_engine(name, cluster)
     for step in range(4):
         engine.train_step(*random_batch(2 * step + cluster.rank), lr=0.1 if step else 1)
         if step == 0:
             save("first")
     save("last")
-    average_statistics(engine, SHALLOW, cluster)
+    average_bn_stats(engine, network, cluster)
     save("averaged")
 
 
-def shared_norm(name, folder, cluster):
+def sync_batch_norm(name, folder, cluster):
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     bind(cluster, None)
     engine = make_engine(name, cluster=cluster, optimizer="sgd", mom=0, wd=0, bn_group=2)

@@ -1,6 +1,7 @@
 """The real command on a shallow network, with faults on cue: python -m tests.shallow train ...
 
-FAULTS holds entries `rank:step:action`, where a rank of `*` means all of them.
+FAULTS holds entries `rank:step:action`, where a rank of `*` means all of them. With WIDE set, the
+network has the widths that the fused kernels need.
 """
 
 import os
@@ -10,9 +11,9 @@ import time
 
 from common import fit
 from common.cli import main
-from common.loop import Loop
-from common.resnet import Network
-from tests.support import SHALLOW
+from common.model.resnet import Network
+from common.training.loop import Loop
+from tests.support import SHALLOW, WIDE
 
 
 def send(number):
@@ -62,12 +63,13 @@ train_step = Loop._train_step
 def faulty_step(loop):
     for fault in os.environ.get("FAULTS", "").split():
         rank, step, action = fault.split(":")
-        if rank in ("*", str(loop.rig.cluster.rank)) and int(step) == loop.step + 1:
+        if rank in ("*", str(loop.cluster.rank)) and int(step) == loop.step + 1:
             ACTIONS[action](loop)
     return train_step(loop)
 
 
 if __name__ == "__main__":
     Loop._train_step = faulty_step
-    fit.Network = lambda classes: Network(classes, SHALLOW.stages)
+    stages = (WIDE if os.environ.get("WIDE") else SHALLOW).stages
+    fit.Network = lambda classes: Network(classes, stages)
     sys.exit(main())

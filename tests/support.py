@@ -6,25 +6,36 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 from PIL import Image
 
 from benchmarks.harness import torchvision_models
-from common.checkpoint import list_checkpoints, load_checkpoint
-from common.cluster import Cluster
-from common.config import UpdateSettings
-from common.data.locations import Location
-from common.data.sources import open_dataset
-from common.engines.choice import import_engine
-from common.engines.protocol import Job, Placement
-from common.resnet import Network
+from common.checkpoint.format import list_checkpoints, load_checkpoint
+from common.data.formats.sources import open_dataset
+from common.distributed.cluster import Cluster
+from common.engines.protocol import EngineConfig, Placement
+from common.engines.selection import import_engine
+from common.model.resnet import Network, Stage
+from common.settings.locations import Location
+from common.settings.parser import Parser, resolve
+from common.settings.schema import TrainSettings, UpdateSettings
+from common.training import dry_run
+from common.training.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ("blue", "green", "red")
 # Every kind of block, but too shallow for its gradient to be chaotic.
-SHALLOW = Network(5, ((8, 2, 1), (16, 1, 2)))
+SHALLOW = Network(5, (Stage(8, 2, 1), Stage(16, 1, 2)))
+# The same, but wide enough for the fused kernels, which are the default path of `torch` on a CPU.
+WIDE = Network(5, (Stage(64, 2, 1), Stage(128, 1, 2)))
+
+
+class CpuPath(NamedTuple):
+    engine: str
+    wide: bool
 
 
 def launch(*words, ranks=1, cwd=ROOT, timeout=240, **options):
@@ -39,11 +50,27 @@ def rn50(*words, **options):
     return launch("-m", "common", *words, **options)
 
 
+def parse(*words):
+    parser = Parser("train", "")
+    parser.add_settings(TrainSettings, presets=True)
+    return resolve(TrainSettings, parser.parse(list(map(str, words))))
+
+
+def schedule_of(*words, samples, ranks=1):
+    settings = parse("--data-train=t", "--data-val=v", "--seed=7", *words)
+    return Schedule(settings, settings.batching(ranks), samples)
+
+
+def plan(preset, ranks):
+    settings = parse("--config", preset, "--data-train=absent", "--data-val=absent")
+    return dry_run.plan(settings.fitted(ranks), ranks)[0]
+
+
 def make_engine(name, network=SHALLOW, batch=8, size=32, dtype="float32", cluster=None, **update):
     cluster = cluster or Cluster()
     paths = {path: update.pop(path, False) for path in ("fused", "compile")}
     placement = Placement(name, None, "test", dtype, 2 if cluster.size == 1 else 1, **paths)
-    job = Job(network, size, batch, placement, cluster, UpdateSettings(**update))
+    job = EngineConfig(network, size, batch, placement, cluster, UpdateSettings(**update))
     engine = import_engine(placement)(job)
     engine.load_state(network.initial_state(0))
     return engine
@@ -136,10 +163,20 @@ def metrics(folder, kind):
     return [row for row in rows if row["event"] == kind]
 
 
-def shallow_run(data, output, *flags, faults="", **options):
+def scalars(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
+
+
+def shallow_run(data, output, *flags, faults="", wide=False, **options):
     """Nine steps in three epochs; see tests/shallow.py."""
     words = [*small_run(data, output), "--num-epochs=3", "--threads=1", "--decoder=pillow", *flags]
-    return launch("-m", "tests.shallow", *words, env=os.environ | {"FAULTS": faults}, **options)
+    env = os.environ | {"FAULTS": faults, "WIDE": "1" if wide else ""}
+    return launch("-m", "tests.shallow", *words, env=env, **options)
 
 
 def summary(folder):

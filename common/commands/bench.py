@@ -1,29 +1,35 @@
 """Time a part of training alone: the `step` on made-up images, its `allreduce`, or the `input`."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from .. import hardware, timing
-from ..cluster import Cluster
-from ..config import BenchInputSettings, BenchStepSettings
-from ..data.decoding import Decoding
-from ..data.sampler import Sampler
-from ..data.sources import open_dataset
-from ..data.throughput import images_per_second
+from ..acceptance import timing
+from ..data.formats.sources import open_dataset
+from ..data.pipeline.batches import EncodedBatch
+from ..data.pipeline.decoding import DecoderConfig, Pending
+from ..data.pipeline.sampler import Sampler
+from ..data.pipeline.throughput import images_per_second
+from ..distributed import hardware
+from ..distributed.cluster import Cluster
+from ..distributed.failures import explain
+from ..distributed.gpus import claim_gpu
+from ..distributed.versions import machine_identity
+from ..distributed.watchdog import Watchdog
+from ..engines.protocol import BenchEngine
+from ..engines.selftest.decoder_trial import prove_decoder
+from ..engines.selftest.ladder import SelfTest
 from ..errors import Exit, InputError
-from ..failures import explain
-from ..flags import Parser, resolve
-from ..gpus import claim_gpu
-from ..options import fields_of, flag
-from ..resnet import Network
-from ..selftest import SelfTest
-from ..startup import Rig, room_for_images
+from ..model.resnet import Network
+from ..settings.fields import fields_of, flag
+from ..settings.parser import Parser, resolve
+from ..settings.schema import BenchInputSettings, BenchStepSettings
 from ..terminal import Terminal
-from ..versions import machine_identity
-from ..watchdog import Watchdog
+from ..training.context import RunContext, device_capacity
 
-_HOST_TIME_SHARE = 0.25
+_HOST_TIME_FRACTION = 0.25
 _STEP_DEFAULTS = {"batch_size": 32, "global_batch_size": None}
 _TIMEOUT_SECONDS = 120
 
@@ -42,103 +48,132 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     kind = BenchInputSettings if arguments.part == "input" else BenchStepSettings
-    with cluster.agreement():
+    with cluster.sync_errors():
         if others := (fields_of(_AnyPart).keys() - fields_of(kind)) & vars(arguments).keys():
             raise InputError(f"{flag(min(others))} has no part in `rn50 bench {arguments.part}`")
+
     with Watchdog(cluster, _TIMEOUT_SECONDS) as watchdog:
         if arguments.part == "input":
-            result = _time_input(arguments, cluster, terminal)
+            values, line = _time_input(arguments, cluster, terminal)
         else:
-            result = _time_engine(arguments, cluster, terminal, watchdog)
-    terminal.result(*result)
+            values, line = _time_engine(arguments, cluster, terminal, watchdog)
+    terminal.result(values, line)
     return Exit.DONE
 
 
 def _time_engine(
     arguments: Namespace, cluster: Cluster, terminal: Terminal, watchdog: Watchdog
 ) -> Result:
-    with cluster.agreement():
+    with cluster.sync_errors():
         settings = resolve(BenchStepSettings, arguments, **_STEP_DEFAULTS)
         if arguments.part == "allreduce" and cluster.size == 1:
             raise InputError("an allreduce takes several ranks: mpirun -n 2 rn50 bench allreduce")
         if settings.profile and settings.profile.exists():
             raise InputError(f"{settings.profile} exists already; give another --profile")
-    room = room_for_images(settings, cluster)
-    with cluster.agreement():
-        settings = settings.fitted(cluster.size, room)
-    rig, network = Rig.check(settings, cluster, []), Network(settings.num_classes)
-    watchdog.explain = lambda error: explain(error, (rig.batch_size, rig.accumulate))
+    capacity = device_capacity(settings, cluster)
+    with cluster.sync_errors():
+        settings = settings.fitted(cluster.size, capacity)
+
+    context = RunContext.check(settings, cluster, [])
+    watchdog.explain = partial(explain, batching=context.batching)
+    network = Network(settings.num_classes)
     if arguments.part == "step":
         training_sizes = [] if settings.evaluate else [settings.image_size]
-        rig = rig.with_proven_step(network, training_sizes, terminal.note)
+        context = context.with_proven_step(network, training_sizes, terminal.note)
     else:  # no step runs, so none needs its kernels
-        rig = replace(rig, placement=replace(rig.placement, fused=False, compile=False))
-    rig.import_framework()
-    engine = rig.engine(network, network.initial_state(0), settings)
-    facts = {
-        "engine": rig.placement.engine,
+        context = replace(context, placement=replace(context.placement, fused=False, compile=False))
+    context.import_framework()
+    engine = context.start_engine(network, network.initial_state(0), settings)
+
+    time_part = _time_step if arguments.part == "step" else _time_allreduce
+    figures, line = time_part(engine, context, settings)
+    values = {
+        "engine": context.placement.engine,
         "description": engine.description,
-        "device": rig.placement.device_name,
+        "device": context.placement.device_name,
         "ranks": cluster.size,
-        "threads": rig.placement.threads,
+        "threads": context.placement.threads,
+        **figures,
+        "peak_host_memory_mb": hardware.peak_memory_mb(),
     }
-    if arguments.part == "allreduce":
-        gigabytes = engine.reduce_gradients() / 1e9
-        seconds = timing.measure(engine.reduce_gradients, engine, rig, settings)
-        rate = gigabytes / seconds.median
-        line = f"{rate:.2f} GB/s: {1000 * gigabytes:.0f} MB in {1000 * seconds.median:.1f} ms"
-        facts |= {"gigabytes_per_second": rate, "gigabytes": gigabytes}
-    else:
-        seconds = timing.measure(timing.made_up_step(engine, rig, settings), engine, rig, settings)
-        images = rig.batch_size * cluster.size * (1 if settings.evaluate else rig.accumulate)
-        rate, slowest, fastest = (
-            images / each for each in (seconds.median, seconds.most, seconds.least)
-        )
-        line = (
-            f"{rate:,.1f} images/s ({slowest:,.1f} to {fastest:,.1f}) of "
-            f"{'evaluation' if settings.evaluate else 'training'} at {settings.image_size} px, "
-            f"batch {rig.batch_size}"
-        )
-        facts |= {
-            "images_per_second": rate,
-            "batch_size": rig.batch_size,
-            "image_size": settings.image_size,
-        }
-    facts |= {"seconds": seconds._asdict(), "peak_host_memory_mb": hardware.peak_memory_mb()}
-    return facts, f"{rig.describe(engine)}\n{line}"
+    return values, f"{context.describe(engine)}\n{line}"
+
+
+def _time_step(engine: BenchEngine, context: RunContext, settings: BenchStepSettings) -> Result:
+    step = timing.synthetic_step(engine, context, settings)
+    seconds = timing.measure(step, engine, context, settings)
+
+    batching = context.batching
+    if settings.evaluate:
+        batching = replace(batching, micro_batches=1)
+    images = batching.global_batch_size
+    values = {
+        "images_per_second": images / seconds.median,
+        "batch_size": batching.batch_size,
+        "image_size": settings.image_size,
+        "seconds": seconds._asdict(),
+    }
+    line = (
+        f"{images / seconds.median:,.1f} images/s "
+        f"({images / seconds.most:,.1f} to {images / seconds.least:,.1f}) of "
+        f"{'evaluation' if settings.evaluate else 'training'} at {settings.image_size} px, "
+        f"batch {batching.batch_size}"
+    )
+    return values, line
+
+
+def _time_allreduce(
+    engine: BenchEngine, context: RunContext, settings: BenchStepSettings
+) -> Result:
+    gigabytes = engine.reduce_gradients() / 1e9
+    seconds = timing.measure(engine.reduce_gradients, engine, context, settings)
+
+    bandwidth = gigabytes / seconds.median
+    values = {
+        "gigabytes_per_second": bandwidth,
+        "gigabytes": gigabytes,
+        "seconds": seconds._asdict(),
+    }
+    line = f"{bandwidth:.2f} GB/s: {1000 * gigabytes:.0f} MB in {1000 * seconds.median:.1f} ms"
+    return values, line
 
 
 def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> Result:
-    cores = hardware.core_share(cluster)
-    with cluster.agreement():
+    cores = hardware.cores_per_rank(cluster)
+    with cluster.sync_errors():
         settings = resolve(BenchInputSettings, arguments)
-        batch_size = settings.rank_batch_size(cluster.size)
-    index, gpu = claim_gpu(settings.device, cluster)
-    with cluster.agreement():
-        decoding = Decoding.first_choice(settings, batch_size, cores, index)
-    decoding = decoding.proven(SelfTest(cluster, machine_identity(gpu, cluster), terminal.note))
-    data = cluster.from_root(lambda: open_dataset(settings.training_data))
-    with cluster.agreement():
-        decoder = decoding.start()
+        batch_size = settings.batching(cluster.size).batch_size
+    gpu_index, gpu = claim_gpu(settings.device, cluster)
+    with cluster.sync_errors():
+        config = DecoderConfig.first_choice(settings, batch_size, cores, gpu_index)
+    config = prove_decoder(config, SelfTest(cluster, machine_identity(gpu, cluster), terminal.note))
+
+    data = cluster.from_root(partial(open_dataset, settings.training_data))
     for note in data.notes:
         terminal.say(note)
+    with cluster.sync_errors():
+        decoder = config.start()
     sampler = Sampler(len(data), batch_size, cluster.rank, cluster.size)
-    rates = []
-    for stage, share in ((decoder.submit, 1), (decoder.hand_over, _HOST_TIME_SHARE)):
-        with cluster.agreement():
-            depth, seconds = settings.dali_prefetch_queue, settings.seconds * share
-            rate = images_per_second(data, sampler, stage, depth, settings.crop_areas, seconds)
-        # Ranks train in step, so the slowest sets the pace.
-        rates.append(min(cluster.gather(rate)) * cluster.size)
-    threads = decoding.threads
-    return (
-        {
-            "images_per_second": rates[0],
-            "host_images_per_second": rates[1],
-            "decoder": decoder.description,
-            "ranks": cluster.size,
-            "threads": threads,
-        },
-        f"{rates[0]:,.0f} images/s at {settings.image_size} px by {decoder.description}, "
-        f"{cluster.size} rank(s) of {threads} thread(s); the host alone: {rates[1]:,.0f} images/s",
+
+    def job_speed(stage: Callable[[EncodedBatch], Pending], seconds: float) -> float:
+        """Ranks train in step, so the slowest sets the pace."""
+        with cluster.sync_errors():
+            depth = settings.dali_prefetch_queue
+            speed = images_per_second(data, sampler, stage, depth, settings.crop_areas, seconds)
+        return min(cluster.allgather(speed)) * cluster.size
+
+    decoded = job_speed(decoder.submit, settings.seconds)
+    host_alone = job_speed(decoder.hand_over, settings.seconds * _HOST_TIME_FRACTION)
+    values = {
+        "images_per_second": decoded,
+        "host_images_per_second": host_alone,
+        "decoder": decoder.description,
+        "ranks": cluster.size,
+        "threads": config.threads,
+    }
+    line = (
+        f"{decoded:,.0f} images/s at {settings.image_size} px by {decoder.description}, "
+        f"{cluster.size} rank(s) of {config.threads} thread(s); "
+        f"the host alone: {host_alone:,.0f} images/s"
     )
+    return values, line

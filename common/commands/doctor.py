@@ -4,12 +4,12 @@ from argparse import Namespace
 from collections import defaultdict
 from typing import Any
 
-from .. import diagnosis
-from ..cluster import Cluster
+from ..acceptance import diagnosis
+from ..distributed.cluster import Cluster
+from ..distributed.watchdog import Watchdog
 from ..errors import Exit
-from ..flags import Parser
+from ..settings.parser import Parser
 from ..terminal import Terminal
-from ..watchdog import Watchdog
 
 _TIMEOUT_SECONDS = 120
 
@@ -20,16 +20,17 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     with Watchdog(cluster, _TIMEOUT_SECONDS) as watchdog:
-        ranks = cluster.gather(diagnosis.examine_rank(cluster))
-        watchdog.at("the allreduce")
+        ranks = cluster.allgather(diagnosis.examine_rank(cluster))
+        watchdog.heartbeat("the allreduce")
         allreduce = diagnosis.time_allreduce(cluster) if cluster.size > 1 else None
+
+    # What several ranks found alike is said once.
     said: dict[str, list[int]] = defaultdict(list)
     faulty: dict[str, list[int]] = defaultdict(list)
     for rank, found in enumerate(ranks):
-        for name, value in found.facts.items():
-            said[f"{name.replace('_mb', ' (MB)').replace('_', ' ')}: {_in_words(value)}"].append(
-                rank
-            )
+        for name, value in found.properties.items():
+            title = name.replace("_mb", " (MB)").replace("_", " ")
+            said[f"{title}: {_in_words(value)}"].append(rank)
         for fault in found.faults:
             faulty[fault].append(rank)
 
@@ -43,9 +44,11 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
             f"allreduce of one gradient over {cluster.size} ranks through MPI: "
             f"{1000 * allreduce['seconds']:.0f} ms, {allreduce['gigabytes_per_second']:.2f} GB/s"
         )
-    faults = [located(*item) for item in faulty.items()] + list(diagnosis.compare_ranks(ranks))
+
+    faults = [located(fault, where) for fault, where in faulty.items()]
+    faults += diagnosis.compare_ranks(ranks)
     terminal.result(
-        {"ranks": [found.facts for found in ranks], "allreduce": allreduce, "faults": faults},
+        {"ranks": [found.properties for found in ranks], "allreduce": allreduce, "faults": faults},
         "\n".join(f"Fault: {fault}" for fault in faults) or "No faults found.",
     )
     return Exit.FAILED if faults else Exit.DONE

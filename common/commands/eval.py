@@ -4,17 +4,17 @@ import dataclasses
 from argparse import Namespace
 from contextlib import closing
 
-from ..cluster import Cluster
-from ..config import EvalSettings
+from ..checkpoint.weights import load_weights
 from ..data.classes import align_with_model, read_class_names, without_description
-from ..data.sources import open_dataset
+from ..data.formats.sources import open_dataset
+from ..distributed.cluster import Cluster
 from ..errors import Exit, InputError
-from ..evaluation import Evaluator
-from ..flags import Parser, resolve
-from ..results.recorder import describe_score
-from ..startup import Rig
+from ..model.weights import Weights
+from ..settings.parser import Parser, resolve
+from ..settings.schema import EvalSettings
 from ..terminal import Terminal
-from ..weights import Weights, load_weights
+from ..training.context import RunContext
+from ..training.evaluation import Evaluator
 
 # Per rank, since any number of ranks must do.
 _DEFAULTS = {"batch_size": 64, "global_batch_size": None}
@@ -25,32 +25,41 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
-    with cluster.agreement():
+    with cluster.sync_errors():
         settings = resolve(EvalSettings, arguments, **_DEFAULTS)
     weights = cluster.from_root(lambda: _load(settings, terminal))
     if weights.image_size:
         settings = resolve(
             EvalSettings, arguments, **_DEFAULTS, image_shape=str(weights.image_size)
         )
+
     location = settings.validation_data
-    rig, network = Rig.check(settings, cluster, [location]), weights.network
+    context = RunContext.check(settings, cluster, [location])
     data = cluster.from_root(
         lambda: align_with_model(open_dataset(location), weights.classes, weights.class_names)
     )
-    rig = rig.with_proven_step(network, [], terminal.note, len(data))
-    rig = rig.with_proven_decoding(terminal.note)
-    rig.import_framework()
-    decoder, engine = rig.decoder(), rig.engine(network, weights.state, update=None)
-    for line in (rig.describe(engine, decoder), *data.notes):
+
+    context = context.with_proven_step(weights.network, [], terminal.note, len(data))
+    context = context.with_proven_decoder(terminal.note)
+    context.import_framework()
+    decoder = context.start_decoder()
+    engine = context.start_engine(weights.network, weights.state, update=None)
+    for line in (context.describe(engine, decoder), *data.notes):
         terminal.say(line)
+
+    batch_size = context.batching.batch_size
     depth = settings.dali_prefetch_queue
     with (
-        closing(Evaluator(data, decoder, rig.batch_size, depth, cluster)) as evaluator,
+        closing(Evaluator(data, decoder, batch_size, depth, cluster)) as evaluator,
         terminal.progress(evaluator.batches, "batches") as advance,
     ):
         score = evaluator.score(engine, lambda: advance(1, ""))
-    facts = {"engine": rig.placement.engine, "image_size": settings.image_size}
-    terminal.result(score.as_dict() | facts, f"{describe_score(score)} at {settings.image_size} px")
+
+    values = score.as_dict() | {
+        "engine": context.placement.engine,
+        "image_size": settings.image_size,
+    }
+    terminal.result(values, f"{score.describe()} at {settings.image_size} px")
     return Exit.DONE
 
 

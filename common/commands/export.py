@@ -4,12 +4,13 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from ..cluster import Cluster
+from ..checkpoint.weights import load_weights
+from ..distributed.cluster import Cluster
 from ..errors import Exit, InputError
 from ..files import write_whole, writing
-from ..flags import Parser
+from ..model.weights import Weights, to_safetensors
+from ..settings.parser import Parser
 from ..terminal import Terminal
-from ..weights import Weights, load_weights, to_safetensors
 
 _FORMAT_OF_SUFFIX = {".safetensors": "torchvision", ".onnx": "onnx"}
 
@@ -30,15 +31,18 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     kind = arguments.format or _FORMAT_OF_SUFFIX.get(output.suffix.lower())
     if kind is None:
         raise InputError(f"{output} ends in neither .safetensors nor .onnx, so give --format")
+
     suffixes = ("-symbol.json", "-0000.params") if kind == "mxnet" else ("",)
     paths = [Path(f"{output}{suffix}") for suffix in suffixes]
     if existing := next(filter(os.path.lexists, paths), None):
         raise InputError(f"{existing} exists; remove it or name another output")
+
     contents = _encode(load_weights(arguments.source, terminal.say), kind)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     for path, content in zip(paths, contents, strict=True):
         write_whole(path, content)
+
     files = list(map(str, paths))
     terminal.result({"format": kind, "files": files}, f"Wrote {' and '.join(files)}")
     return Exit.DONE
@@ -51,7 +55,7 @@ def _encode(weights: Weights, kind: str) -> tuple[bytes, ...]:
 
             return to_symbol_and_params(weights)
         if kind == "onnx":
-            from ..onnx_graph import to_onnx
+            from ..model.onnx_graph import to_onnx
 
             return (to_onnx(weights),)
     except ImportError as error:

@@ -5,18 +5,18 @@ import signal
 from argparse import Namespace
 from pathlib import Path
 
-from ..cluster import Cluster
-from ..config import PrepareSettings
 from ..data.classes import align_with_training
 from ..data.dataset import Dataset
-from ..data.locations import Location
-from ..data.packing import pack_dataset, refuse_existing
-from ..data.sources import open_dataset
-from ..data.splits import find_splits
+from ..data.formats.sources import open_dataset
+from ..data.formats.splits import find_splits
+from ..data.tools.pack import pack_dataset, refuse_existing
+from ..distributed.cluster import Cluster
+from ..distributed.hardware import cores_per_rank
 from ..errors import Exit, InputError
 from ..files import reading
-from ..flags import Parser, resolve
-from ..hardware import core_share
+from ..settings.locations import Location
+from ..settings.parser import Parser, resolve
+from ..settings.schema import PrepareSettings
 from ..terminal import Terminal
 
 
@@ -32,12 +32,13 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("prepare")
     settings = resolve(PrepareSettings, arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    jobs = _open_sources(arguments.source, arguments.output, settings.labels)
-    for target, data in jobs.items():
+    targets = _open_sources(arguments.source, arguments.output, settings.labels)
+    for target, data in targets.items():
         refuse_existing(data, target)
-    threads = settings.threads or core_share(cluster)
+
+    threads = settings.threads or cores_per_rank(cluster)
     outputs = []
-    for target, data in jobs.items():
+    for target, data in targets.items():
         for note in data.notes:
             terminal.say(note)
         with terminal.progress(len(data), "images") as advance:
@@ -45,8 +46,11 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
                 data, target, settings.seed, settings.max_side, threads, lambda n: advance(n, "")
             )
         outputs.append({"path": str(target), "samples": len(data), "classes": data.class_count})
+
     lines = (f"{o['path']}: {o['samples']:,} images in {o['classes']:,} classes" for o in outputs)
-    terminal.result({"samples": sum(map(len, jobs.values())), "outputs": outputs}, "\n".join(lines))
+    terminal.result(
+        {"samples": sum(map(len, targets.values())), "outputs": outputs}, "\n".join(lines)
+    )
     return Exit.DONE
 
 

@@ -4,11 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..cluster import Cluster
-from ..config import RuleSettings
-from ..flags import Parser, resolve
-from ..results.logs import Log, read_logs
-from ..results.scoring import Score, score
+from ..distributed.cluster import Cluster
+from ..mlperf.reader import Log, read_logs
+from ..mlperf.scoring import Score, score
+from ..settings.parser import Parser, resolve
+from ..settings.schema import RuleSettings
 from ..terminal import Terminal
 
 
@@ -19,19 +19,23 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("score")
-    settings, logs = resolve(RuleSettings, arguments), read_logs(arguments.runs)
+    settings = resolve(RuleSettings, arguments)
+    logs = read_logs(arguments.runs)
     result = score(logs, settings.ruleset)
-    terminal.result(*describe(logs, result))
+    values, table = describe(logs, result)
+    terminal.result(values, table)
     return result.status
 
 
 def describe(logs: list[Log], result: Score) -> tuple[dict[str, Any], str]:
-    runs, lines = [], ["  minutes  epochs    top-1  log"]
+    runs = []
+    lines = ["  minutes  epochs    top-1  log"]
     for log in logs:
-        facts, counted = log.facts(), any(log is member for member in result.window)
-        runs.append(facts | {"counted": counted})
+        outcome = log.outcome()
+        counted = any(log is member for member in result.window)
+        runs.append(outcome | {"counted": counted})
         cells = (
-            f"{'-' if facts[name] is None else format(facts[name], style):>{width}}"
+            f"{'-' if outcome[name] is None else format(outcome[name], style):>{width}}"
             for name, style, width in (
                 ("minutes", ".3f", 9),
                 ("epochs", "g", 8),
@@ -40,6 +44,7 @@ def describe(logs: list[Log], result: Score) -> tuple[dict[str, Any], str]:
         )
         remark = log.failure or ("is outside the window" if result.window and not counted else "")
         lines.append(f"{''.join(cells)}  {log.path} {remark}".rstrip())
+
     values = {
         "minutes": result.minutes,
         "unscaled_minutes": result.unscaled_minutes,

@@ -4,13 +4,13 @@ import dataclasses
 from argparse import Namespace
 from pathlib import Path
 
-from ..cluster import Cluster
-from ..config import SubmitSettings
+from ..distributed.cluster import Cluster
 from ..errors import Exit, InputError
-from ..flags import Parser, resolve
-from ..results import checkers, submission
-from ..results.logs import read_logs
-from ..results.scoring import RUNS, score
+from ..mlperf import checkers, submission
+from ..mlperf.reader import read_logs
+from ..mlperf.scoring import RUNS, score
+from ..settings.parser import Parser, resolve
+from ..settings.schema import SubmitSettings
 from ..terminal import Terminal
 from .score import describe
 
@@ -22,15 +22,18 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("submit")
-    settings, logs = resolve(SubmitSettings, arguments), read_logs(arguments.runs)
+    settings = resolve(SubmitSettings, arguments)
+    logs = read_logs(arguments.runs)
     result = score(logs, settings.ruleset)
     if not result.window:
         raise InputError(
             f"a submission takes {RUNS} runs, and {arguments.runs[0]} gives {len(logs)}"
         )
+
     package = submission.build(result.window, settings.output_dir, settings)
     values, table = describe(logs, result)
     terminal.say(table)
+
     checks = []
     for check in checkers.run_all(package, result.window, settings.ruleset):
         checks.append(check)
@@ -39,6 +42,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         )
     for note in package.notes:
         terminal.say(f"Note: {note}")
+
     accepted = not result.status and all(check.outcome != "failed" for check in checks)
     folder = package.root / package.org
     terminal.result(

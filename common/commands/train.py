@@ -8,22 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import dry_run, nvidia, resume
-from ..checkpoint import Checkpoint
-from ..cluster import Cluster
-from ..config import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
+from ..checkpoint import resume
+from ..checkpoint.format import Checkpoint
+from ..distributed.cluster import Cluster
+from ..distributed.failures import explain
+from ..distributed.watchdog import Watchdog
 from ..errors import Exit
-from ..failures import explain
 from ..fit import fit
-from ..flags import Parser, resolve
-from ..presets import BY_GPU_COUNT, nearest_recipe
-from ..results.folder import RunFolder
-from ..results.recorder import Recorder
-from ..startup import Rig, room_for_images
+from ..run_dir import RunDir, Status, Summary
+from ..settings import nvidia
+from ..settings.parser import Parser, resolve
+from ..settings.presets import BY_GPU_COUNT, nearest_preset
+from ..settings.schema import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
 from ..terminal import Terminal
-from ..watchdog import Watchdog
-
-_STATUSES = {"target_missed": Exit.TARGET_MISSED, "stopped": Exit.STOPPED}
+from ..training import dry_run
+from ..training.context import RunContext, device_capacity
 
 
 def add_arguments(parser: Parser) -> None:
@@ -33,38 +32,53 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
-    with cluster.agreement():
+    with cluster.sync_errors():
         mode = resolve(DryRunSettings, arguments)
         ranks = _planned_ranks(mode, arguments, cluster)
         given = _resolve(arguments, mode, ranks, terminal)
+
     limits_batch = given.max_batch_size and not mode.dry_run
-    room = room_for_images(given, cluster) if limits_batch else MAX_BATCH
-    with cluster.agreement():
-        given = given.fitted(ranks, room)
+    capacity = device_capacity(given, cluster) if limits_batch else MAX_BATCH
+    with cluster.sync_errors():
+        given = given.fitted(ranks, capacity)
+
     if mode.dry_run:
-        facts, lines = cluster.from_root(lambda: dry_run.plan(given, ranks))
-        terminal.result(facts, "\n".join(lines))
+        values, lines = cluster.from_root(partial(dry_run.plan, given, ranks))
+        terminal.result(values, "\n".join(lines))
         return Exit.DONE
+
+    path, summary = _train(given, cluster, terminal)
+    terminal.say(f"Output: {path}")
+    terminal.result(summary.as_dict(), _verdict(summary))
+    return summary.status.exit
+
+
+def _train(given: TrainSettings, cluster: Cluster, terminal: Terminal) -> tuple[Path, Summary]:
+    """Collective."""
     # The folder is released last, as the watchdog records a failure in it.
     with ExitStack() as cleanup, Watchdog(cluster, given.timeout_seconds) as watchdog:
-        rig = Rig.check(given, cluster, [given.training_data, given.validation_data])
-        with cluster.agreement():
-            claimed = RunFolder.claim(given.output_dir, given.resume) if cluster.is_root else None
-        path = cluster.from_root(lambda: claimed and claimed.path)
-        assert path
-        folder = claimed or RunFolder(path)
-        cleanup.callback(folder.release)
-        summary = cluster.from_root(lambda: resume.finished_summary(path, given, terminal.say))
-        if summary is None:
-            settings, start = cluster.from_root(lambda: _settle(given, rig, folder, terminal))
-            recorder = Recorder(settings, rig, folder, terminal, start)
-            watchdog.explain = partial(explain, batch=(rig.batch_size, rig.accumulate))
-            watchdog.record = recorder.failed
-            fit(settings, rig, recorder, watchdog, start)
-            summary = recorder.summary
-    terminal.say(f"Output: {path}")
-    terminal.result(summary, _verdict(summary))
-    return _STATUSES.get(summary["status"], Exit.DONE)
+        context = RunContext.check(given, cluster, [given.training_data, given.validation_data])
+        run_dir = _claim_run_dir(given, cluster)
+        cleanup.callback(run_dir.release)
+
+        path = run_dir.path
+        if finished := cluster.from_root(
+            partial(resume.finished_summary, path, given, terminal.say)
+        ):
+            return path, finished
+
+        settings, checkpoint = cluster.from_root(partial(_finalize, given, context, path, terminal))
+        watchdog.explain = partial(explain, batching=context.batching)
+        return path, fit(settings, context, run_dir, checkpoint, terminal, watchdog)
+
+
+def _claim_run_dir(given: TrainSettings, cluster: Cluster) -> RunDir:
+    """Rank 0 holds its lock, and the others only know its path. Collective."""
+    with cluster.sync_errors():
+        claimed = RunDir.claim(given.output_dir, given.resume) if cluster.is_root else None
+    path = cluster.from_root(lambda: claimed and claimed.path)
+    assert path
+    return claimed or RunDir(path)
 
 
 def _planned_ranks(mode: DryRunSettings, arguments: Namespace, cluster: Cluster) -> int:
@@ -80,45 +94,43 @@ def _resolve(
     if idle := nvidia.check_flags(arguments):
         terminal.say(f"No effect, as they tune NVIDIA's own code: {' '.join(idle)}")
     if arguments.config == BY_GPU_COUNT:
-        arguments.config = nearest_recipe(ranks)
+        arguments.config = nearest_preset(ranks)
         terminal.say(f"Recipe for {ranks:,} rank(s): {arguments.config}")
     if mode.dry_run:  # a plan needs no data
         defaults |= {"data_train": Path("train.rec"), "data_val": Path("val.rec")}
     return resolve(TrainSettings, arguments, **defaults)
 
 
-def _settle(
-    given: TrainSettings, rig: Rig, folder: RunFolder, terminal: Terminal
+def _finalize(
+    given: TrainSettings, context: RunContext, folder: Path, terminal: Terminal
 ) -> tuple[TrainSettings, Checkpoint | None]:
-    """Fill in what was left to chance or to the machine, so that config.toml repeats the run."""
-    start = resume.find_checkpoint(folder.path, terminal.say) if given.resume else None
-    placement = rig.placement
+    """Fills in what was left to chance or to the machine, so that config.toml repeats the run."""
+    checkpoint = resume.find_checkpoint(folder, terminal.say) if given.resume else None
+    placement = context.placement
     chosen: dict[str, Any] = {
         "engine": placement.engine,
         "device": placement.device,
         "dtype": placement.dtype,
-        "seed": start.settings["seed"] if start else secrets.randbits(31),
-        "submission_platform": f"{rig.cluster.size} rank(s) on {placement.device_name}",
+        "seed": checkpoint.settings["seed"] if checkpoint else secrets.randbits(31),
+        "submission_platform": f"{context.cluster.size} rank(s) on {placement.device_name}",
     }
     unset = {name: value for name, value in chosen.items() if getattr(given, name) is None}
     settings = dataclasses.replace(given, output_dir=None, resume=False, **unset)
-    return settings, start and resume.adapt(
-        start, settings, rig.cluster.size, rig.global_batch, terminal.say
-    )
+
+    if checkpoint:
+        checkpoint = resume.adapt(checkpoint, settings, context.batching, terminal.say)
+    return settings, checkpoint
 
 
-def _verdict(summary: dict[str, Any]) -> str:
-    target = summary["accuracy_threshold"]
-    if summary["status"] == "stopped":
-        return (
-            f"Stopped by a signal, with a checkpoint of step {summary['step']}; --resume carries on"
-        )
-    reached = f"{summary['top1']:.2%} top-1 after {summary['epochs']} epoch(s)"
-    seconds = f"{summary['seconds']:.1f} s" + (
-        " of a resumed run" if summary.get("resumed") else ""
-    )
+def _verdict(summary: Summary) -> str:
+    if summary.status is Status.STOPPED:
+        return f"Stopped by a signal, with a checkpoint of step {summary.step}; --resume carries on"
+
+    target = summary.accuracy_threshold
+    reached = f"{summary.top1:.2%} top-1 after {summary.epochs} epoch(s)"
+    seconds = f"{summary.seconds:.1f} s" + (" of a resumed run" if summary.resumed else "")
     if target is None:
         return f"Finished in {seconds}: {reached}"
-    if summary["status"] == "success":
+    if summary.status is Status.SUCCESS:
         return f"Time to accuracy: {seconds} ({reached}, target {target:.2%})"
     return f"Target of {target:.2%} missed: {reached}, in {seconds}"

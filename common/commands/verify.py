@@ -3,14 +3,14 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..cluster import Cluster
-from ..config import VerifySettings
-from ..data import audit
-from ..data.locations import Location
-from ..data.sources import open_unchecked
+from ..data.formats.sources import open_unchecked
+from ..data.tools import verify
+from ..distributed.cluster import Cluster
+from ..distributed.hardware import cores_per_rank
 from ..errors import Exit
-from ..flags import Parser, resolve
-from ..hardware import core_share
+from ..settings.locations import Location
+from ..settings.parser import Parser, resolve
+from ..settings.schema import VerifySettings
 from ..terminal import Terminal
 
 
@@ -23,21 +23,24 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("verify")
     settings = resolve(VerifySettings, arguments)
     data = open_unchecked(Location(arguments.path, labels=settings.labels))
+
     bad: list[str] = []
     with terminal.progress(len(data), "images") as advance:
-        for faults in audit.find_faults(data, settings.threads or core_share(cluster)):
+        for faults in verify.find_faults(data, settings.threads or cores_per_rank(cluster)):
             bad += filter(None, faults)
             advance(len(faults), f"{len(bad):,} bad")
-    counts = audit.class_counts(data)
+
+    counts = verify.class_counts(data)
     lines = [f"{count:>9,}  {name}" for name, count in counts.items()] + list(data.notes)
     if len(counts) == 1:
         lines.append("Every image has the same class, so training would refuse this set.")
     imagenet = None
-    if resemblance := audit.compare_with_imagenet(counts):
+    if resemblance := verify.compare_with_imagenet(counts):
         split, differences = resemblance
         imagenet = {"split": split, "matches": not differences, "differences": differences}
         verdict = f"but has {'; '.join(differences)}" if differences else "and its counts match"
         lines.append(f"This looks like ImageNet's {split} set, {verdict}.")
+
     for line in lines + [f"Bad: {fault}" for fault in bad]:
         terminal.say(line)
     terminal.result(

@@ -1,1 +1,1 @@
-"""Sources, then one index, the sampler, and a decoder."""
+"""Images and labels. `formats` opens them as a `Dataset`, and `pipeline` makes batches of it."""

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config import MAX_CLASSES
 from ..errors import InputError
 from ..files import read_text
+from ..model.resnet import MAX_CLASSES
 from .dataset import Dataset
 
 IMAGENET_CLASSES = 1000

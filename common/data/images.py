@@ -25,7 +25,9 @@ _UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)
 _SEGMENT = struct.Struct(">HH")
 _FRAME = struct.Struct(">BHHB")
-_HUFFMAN_FRAMES, _APP1, _START_OF_SCAN = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFE1, 0xFFDA
+_HUFFMAN_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
+_APP1 = 0xFFE1
+_START_OF_SCAN = 0xFFDA
 _EXIF = b"Exif\0\0"
 
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
@@ -40,7 +42,9 @@ def read_header(data: memoryview) -> Header:
         return header
     with _opened(data) as image:
         orientation = _orientation(image.info.get("exif"))
-        width, height = image.size[:: -1 if orientation in _SIDEWAYS else 1]
+        width, height = image.size
+        if orientation in _SIDEWAYS:
+            width, height = height, width
         simple = image.format == "PNG" and image.mode in ("RGB", "L") and orientation is None
         return height, width, simple and data[-8:-4] == b"IEND"
 
@@ -90,10 +94,15 @@ def _orientation(exif: bytes | None) -> int | None:
 
 
 def _ordinary_jpeg(data: memoryview) -> Header | None:
-    """Nearly every sample takes this path, at a tenth of the cost of opening it with Pillow."""
+    """Nearly every sample takes this path, at a tenth of the cost of opening it with Pillow.
+
+    simplejpeg reads no orientation, and gives up the GIL for each image, which stalls a reader.
+    """
     if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
         return None
-    position, header = 2, None
+
+    position = 2
+    header = None
     try:
         while True:
             marker, length = _SEGMENT.unpack_from(data, position)

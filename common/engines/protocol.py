@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..cluster import Cluster
-from ..config import UpdateSettings
-from ..resnet import Network, State
+from ..distributed.cluster import Cluster
+from ..model.resnet import Network, State
+from ..settings.schema import EngineName, MachineSettings, UpdateSettings
+from .machine import Machine
 
 # uint8 pixels, batch x height x width x RGB: a NumPy array, or a DALI tensor list on the GPU.
 Images = Any
@@ -25,10 +26,35 @@ def shape_of(images: Images) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class FastPaths:
+    """Those that an engine has for a machine and these settings."""
+
+    fused: bool = False
+    compiled: bool = False
+    cuda_graph: bool = False
+
+
+class Support(Protocol):
+    """What an engine says of itself, without importing its framework."""
+
+    framework: str
+
+    def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
+        """Why it cannot run, with the remedy, or None if it can."""
+
+    def fastest_dtype(self, machine: Machine) -> str: ...
+
+    def fast_paths(self, settings: MachineSettings, machine: Machine, dtype: str) -> FastPaths: ...
+
+    def faults(self, machine: Machine) -> list[str]:
+        """What `rn50 doctor` should report of an installation that loads."""
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where and how one rank computes."""
 
-    engine: str
+    engine: EngineName
     gpu: int | None
     device_name: str
     dtype: str
@@ -36,6 +62,7 @@ class Placement:
     compile: bool = False
     fused: bool = False
     cuda_graph: bool = False
+    may_compile: bool = False  # if the self-test finds the fused step wanting
 
     @property
     def device(self) -> str:
@@ -43,7 +70,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Job:
+class EngineConfig:
     network: Network
     image_size: int
     batch_size: int
@@ -54,12 +81,8 @@ class Job:
 
     @property
     def uses_kernels(self) -> bool:
-        widths = (width for width, _, _ in self.network.stages)
-        return self.placement.fused and all(width % _KERNEL_CHANNELS == 0 for width in widths)
-
-    @property
-    def image_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch_size, self.image_size, self.image_size, 3)
+        widths_suit = all(stage.width % _KERNEL_CHANNELS == 0 for stage in self.network.stages)
+        return self.placement.fused and widths_suit
 
 
 @dataclass(frozen=True)
@@ -75,32 +98,50 @@ class Totals:
     busy_seconds: float = field(compare=False)
 
 
-class Learner(Protocol):
-    """What the loop needs of an engine."""
+class Engine(Protocol):
+    """A step is `accumulate` for each micro-batch but the last, and then `train_step`.
+
+    Both only queue work. A label of -1 adds no loss, and images may be smaller than configured.
+    """
 
     description: str
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
-        """Queue one batch, in which a label of -1 adds no loss. With no rate, its gradient is only
-        accumulated. With one, the mean over all ranks and accumulated batches is applied. The
-        images may be smaller than the job's."""
+    def accumulate(self, images: Images, labels: np.ndarray) -> None:
+        """Adds this batch's gradient to the step's."""
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        """Adds this batch's gradient too, and applies the mean over all ranks and micro-batches.
+
+        It is one call so that the allreduce can overlap with the backward pass. Collective.
+        """
 
     def take_totals(self) -> Totals:
-        """Wait for the queued steps, and report them."""
+        """Waits for the queued steps, and reports them."""
 
     def logits(self, images: Images) -> np.ndarray:
-        """Predict with the running BN statistics."""
+        """Predicts with the running BN statistics."""
 
     def state(self, names: Collection[str] | None = None) -> State:
-        """fp32 copies of weights, statistics and optimizer state, the same on both engines."""
+        """fp32 copies of weights, BN statistics and optimizer state, the same on both engines."""
 
     def load_state(self, state: State) -> None:
-        """Overwrite the named tensors and leave the rest."""
+        """Overwrites the named tensors and leaves the rest."""
 
 
-class Engine(Learner, Protocol):
+class BenchEngine(Engine, Protocol):
+    """With what `rn50 bench` needs too."""
+
     def reduce_gradients(self) -> int:
-        """Queue a step's allreduce alone, and return the bytes that each rank gives to it."""
+        """Queues a step's allreduce alone, and returns the bytes that each rank gives to it."""
 
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profiles the block into a trace for Perfetto or chrome://tracing."""
+
+
+def repeat_batch(
+    engine: Engine, images: Images, labels: np.ndarray, lr: float, micro_batches: int
+) -> None:
+    """A step whose micro-batches are all this one, for warming up, checking and timing."""
+    for _ in range(micro_batches - 1):
+        engine.accumulate(images, labels)
+    engine.train_step(images, labels, lr)

@@ -1,28 +1,63 @@
-"""The scalar side of an update. It uses only operators that both engines' tensors have, so that
-it is written once and stays on the device."""
+"""The mathematics of an update that both engines share.
+
+LARS (You, Gitman and Ginsburg, 2017, arXiv 1708.03888), for a tensor w with the gradient g:
+
+    trust = eta |w| / (|g| + wd |w|)        1 for a vector, or if either norm is 0; always 1 in SGD
+    v     = momentum v - lr trust (g + wd w)
+    w     = w + v
+
+NVIDIA keeps lr outside its buffer. Rescaling v by lr / previous_lr each step gives the same w.
+
+What is stored is not g but G = loss_scale g. With `factor` = clip / loss_scale, g = factor G, so
+unscaling and clipping need no pass over G: they fold into two numbers for each tensor,
+
+    v = momentum v - (lr trust factor) G - (lr trust wd) w
+
+A step that overflowed is skipped in the same way. `is_finite` is 0 or 1 on the device, as an `if`
+would make the host wait. It multiplies lr and the last line's v, and turns the momentum into 1.
+
+The code here uses only operators that both engines' tensors have.
+"""
 
 import math
 from typing import Any
 
-from ..config import UpdateSettings
-from ..resnet import is_matrix
+from ..model.resnet import is_matrix
+from ..settings.schema import UpdateSettings
 
 Scalar = Any  # a one-element tensor of either engine, or a number
 
 INITIAL_LOSS_SCALE = 2.0**10
-MIN_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**-10, 2.0**24
-STEPS_BEFORE_GROWTH = 1000
+MIN_LOSS_SCALE = 2.0**-10
+MAX_LOSS_SCALE = 2.0**24
+GROWTH_INTERVAL = 1000
 _FLOAT_MAX = 3e38
+_SLOTS = {
+    "lars": ("momentum",),
+    "sgd": ("momentum",),
+    "adamw": ("mean", "variance"),
+    "muon": ("mean",),
+}
 
 
-def initial_counters(scaled: bool) -> dict[str, float]:
+def initial_counters(scales_loss: bool) -> dict[str, float]:
     """The optimizer's scalar state, under the names it has in `Engine.state`."""
     return {
-        "loss_scale": INITIAL_LOSS_SCALE if scaled else 1.0,
+        "loss_scale": INITIAL_LOSS_SCALE if scales_loss else 1.0,
         "steps_since_overflow": 0.0,
         "applied_steps": 0.0,
         "previous_lr": 1.0,
     }
+
+
+def named_state(
+    masters: dict[str, Any], slots: dict[str, dict[str, Any]], counters: dict[str, Scalar]
+) -> dict[str, Any]:
+    """An optimizer's tensors under the names that checkpoints store."""
+    state = dict(masters)
+    for slot, buffers in slots.items():
+        state |= {f"{slot}/{name}": buffer for name, buffer in buffers.items()}
+    return state | counters
 
 
 def prior_log_odds(classes: int) -> float:
@@ -31,38 +66,57 @@ def prior_log_odds(classes: int) -> float:
 
 
 def slot_names(settings: UpdateSettings) -> tuple[str, ...]:
-    """The buffers kept for each weight. `momentum` is what the last step added to it."""
-    return {"adamw": ("mean", "variance"), "muon": ("mean",)}.get(settings.optimizer, ("momentum",))
+    """The buffers kept for each weight. `momentum` is v, what the last step added to it."""
+    return _SLOTS[settings.optimizer]
 
 
 def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) -> float:
-    too = {"lars": name == "fc.bias", "sgd": name.endswith(".weight")}.get(settings.optimizer)
-    decays = is_matrix(shape) or (settings.wd_form == "nvidia" and too)
-    return settings.wd if decays else 0.0
+    if is_matrix(shape):
+        return settings.wd
+    if settings.wd_form == "nvidia":
+        if settings.optimizer == "lars" and name == "fc.bias":
+            return settings.wd
+        if settings.optimizer == "sgd" and name.endswith(".weight"):  # a BN scale
+            return settings.wd
+    return 0.0
 
 
 def momentum(settings: UpdateSettings, lr: Scalar, previous_lr: Scalar) -> Scalar:
-    """What the last step is multiplied by."""
+    """What v is multiplied by."""
     if settings.optimizer == "lars" and settings.lars_form == "nvidia":
         return settings.mom * lr / previous_lr
     return settings.mom
 
 
 def gradient_factor(settings: UpdateSettings, scaled_norm: Scalar, loss_scale: Scalar) -> Scalar:
-    """What turns a stored gradient into the true one, clipped."""
+    """min(1, limit / |g|) / loss_scale, from the norm of all stored gradients together."""
     limit = settings.clip_global_norm
     if limit is None:
         return 1 / loss_scale
     return limit / (scaled_norm / loss_scale).clip(limit, _FLOAT_MAX) / loss_scale
 
 
-def count_step(counters: dict[str, Scalar], applied: Scalar, lr: Scalar, scaled: bool) -> None:
-    """Record a step in place. `applied` is 1, or 0 if it overflowed."""
-    counters["applied_steps"][:] = counters["applied_steps"] + applied
-    counters["previous_lr"][:] = applied * lr + (1 - applied) * counters["previous_lr"]
-    if scaled:
-        streak = (counters["steps_since_overflow"] + 1) * applied
-        change = 0.5 + 0.5 * applied + (streak >= STEPS_BEFORE_GROWTH)
-        scale = counters["loss_scale"] * change
-        counters["loss_scale"][:] = scale.clip(MIN_LOSS_SCALE, MAX_LOSS_SCALE)
-        counters["steps_since_overflow"][:] = streak % STEPS_BEFORE_GROWTH
+def count_step(counters: dict[str, Scalar], is_finite: Scalar, lr: Scalar) -> None:
+    """In place. A step that overflowed does not count."""
+    counters["applied_steps"][:] = counters["applied_steps"] + is_finite
+    counters["previous_lr"][:] = select(is_finite, lr, counters["previous_lr"])
+
+
+def update_loss_scale(counters: dict[str, Scalar], is_finite: Scalar) -> None:
+    """Dynamic loss scaling: halve on an overflow, double after GROWTH_INTERVAL clean steps.
+
+    Small gradients underflow in fp16, so the loss is multiplied by as much as does not overflow
+    (Micikevicius et al., 2018, arXiv 1710.03740).
+    """
+    streak = is_finite * (counters["steps_since_overflow"] + 1)
+    growth = 1 + (streak >= GROWTH_INTERVAL)  # 2 at the end of a streak, else 1
+    change = select(is_finite, growth, 0.5)
+
+    scale = counters["loss_scale"] * change
+    counters["loss_scale"][:] = scale.clip(MIN_LOSS_SCALE, MAX_LOSS_SCALE)
+    counters["steps_since_overflow"][:] = streak % GROWTH_INTERVAL
+
+
+def select(flag: Scalar, if_set: Scalar, otherwise: Scalar) -> Scalar:
+    """A choice between finite values, by a flag that is 0 or 1 on the device."""
+    return flag * if_set + (1 - flag) * otherwise

@@ -4,7 +4,7 @@ import os
 
 from mxnet.ndarray import NDArray
 
-from ...cluster import Cluster
+from ...distributed.cluster import Cluster
 from ...errors import InputError
 
 _GROUP_BYTES = 16 << 20
@@ -19,23 +19,33 @@ class GradientAverager:
             os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(1 << 20))
         import horovod.mxnet
 
-        with cluster.agreement():
+        with cluster.sync_errors():
             if on_gpu and not horovod.mxnet.cuda_built():
                 raise InputError("Horovod was built without CUDA; run scripts/setup.sh mxnet-cu112")
         self._horovod = horovod.mxnet
         self._horovod.init(cluster.comm)
-        self.bytes = sum(each.size * each.dtype().itemsize for each in gradients)
-        self._groups: list[list[NDArray]] = []
-        filling: dict[type, list[NDArray]] = {}
-        for gradient in reversed(gradients):
-            if gradient.dtype not in filling:
-                self._groups.append(filling.setdefault(gradient.dtype, []))
-            group = filling[gradient.dtype]
-            group.append(gradient)
-            if sum(each.size for each in group) * gradient.dtype().itemsize >= _GROUP_BYTES:
-                del filling[gradient.dtype]
+        self.bytes = _bytes(gradients)
+        self._groups = _groups(gradients)
 
     def queue(self) -> None:
         """MXNet starts each group as soon as its own gradients are written."""
         for index, group in enumerate(self._groups):
             self._horovod.grouped_allreduce_(group, name=f"gradients{index}", priority=-index)
+
+
+def _groups(gradients: list[NDArray]) -> list[list[NDArray]]:
+    """Each of one type, in the order of the backward pass."""
+    groups = []
+    filling: dict[type, list[NDArray]] = {}
+    for gradient in reversed(gradients):
+        if gradient.dtype not in filling:
+            filling[gradient.dtype] = []
+            groups.append(filling[gradient.dtype])
+        filling[gradient.dtype].append(gradient)
+        if _bytes(filling[gradient.dtype]) >= _GROUP_BYTES:
+            del filling[gradient.dtype]
+    return groups
+
+
+def _bytes(arrays: list[NDArray]) -> int:
+    return sum(array.size * array.dtype().itemsize for array in arrays)

@@ -17,8 +17,9 @@ class BusyClock:
         self._steps.append(self._waiter.submit(self._wait, queued_at, result))
 
     def take_seconds(self) -> float:
-        steps, self._steps = self._steps, []
-        return sum(step.result() for step in steps)
+        seconds = sum(step.result() for step in self._steps)
+        self._steps.clear()
+        return seconds
 
     def _wait(self, queued_at: float, result: NDArray) -> float:
         result.wait_to_read()

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
 from pathlib import Path
 
 import mxnet as mx
@@ -13,13 +12,12 @@ from mxnet import nd
 from mxnet.ndarray import NDArray
 
 from ...errors import InputError
-from ...resnet import PIXEL_MEAN, PIXEL_STD, State, is_matrix
-from ..protocol import Images, Job, Placement, Totals, shape_of
-from .allreduce import GradientAverager
-from .busy_clock import BusyClock
-from .inlet import Inlet
-from .optimizer import Arrays, Optimizer, flat_views, keep_if
-from .symbol import Builder
+from ...model.resnet import State
+from ..protocol import EngineConfig, Images, Placement, Totals, shape_of
+from .model import Model
+from .staging import StagingBuffers
+from .step import Step
+from .symbol import SymbolBuilder
 
 
 def check_device(placement: Placement) -> None:
@@ -27,119 +25,56 @@ def check_device(placement: Placement) -> None:
         raise InputError("this MXNet was built without cuDNN; use --engine torch or --device cpu")
 
 
-def start(job: Job) -> "MxnetEngine":
-    return MxnetEngine(job)
+def start(config: EngineConfig) -> "MxnetEngine":
+    return MxnetEngine(config)
 
 
 class MxnetEngine:
-    def __init__(self, job: Job) -> None:
-        placement, network = job.placement, job.network
+    def __init__(self, config: EngineConfig) -> None:
+        placement = config.placement
+        network = config.network
         on_gpu = placement.gpu is not None
-        context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
+        self._context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
         if on_gpu:  # NVIDIA's settings: fewer and larger pushes to MXNet's scheduler
             os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_FWD", "999")
             os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_BWD", "25")
-        builder = Builder(network, placement.dtype, on_gpu)
-        self._weights = {
-            name: nd.zeros(shape, context, placement.dtype if is_matrix(shape) else "float32")
-            for name, shape in network.parameters.items()
-        }
-        self._context, self._labels = context, nd.zeros(job.batch_size, context)
-        self._inlet = cache(partial(Inlet, labels=self._labels))
-        self._all_statistics, statistics = flat_views(network.statistics, self._labels)
-        self._totals, self._step_sums = nd.zeros(3, context), nd.zeros(2, context)
-        self._statistics_before: NDArray | None = None
-        self._forward_seconds = 0.0
-        self._busy, self._first_weight = BusyClock(), f"{network.stem.conv}.weight"
-        self._state = self._weights | statistics
-        arguments = self._weights | {
-            "pixel_mean": nd.array([[[PIXEL_MEAN]]], context),
-            "pixel_std": nd.array([[[PIXEL_STD]]], context),
-        }
-        self._averager = None
-        self._trainers: dict[tuple[int, ...], mx.executor.Executor] = {}
-        if job.update:
-            self._gradients = gradients = {n: w.zeros_like() for n, w in self._weights.items()}
-            self._optimizer = Optimizer(job.update, self._weights, gradients)
-            self._state |= self._optimizer_state()
-            extra = {"labels": self._labels, "loss_scale": self._optimizer.counters["loss_scale"]}
-            loss = builder.loss(job.update, job.batch_size)
-            self._accumulates = job.update.accumulate > 1
-            request = "add" if self._accumulates else "write"
-            self._bind_trainer = lambda images, shared: loss.bind(
-                context,
-                arguments | extra | {"images": images},
-                gradients,
-                request,
-                statistics,
-                None,
-                shared,
-            )
-            if job.cluster.size > 1:
-                self._averager = GradientAverager(list(gradients.values()), job.cluster, on_gpu)
-        self._bind_predictor = lambda images: builder.logits().bind(
-            context, arguments | {"images": images}, aux_states=statistics
-        )
-        self._predictor: mx.executor.Executor | None = None
-        precision = placement.dtype
-        if builder.compute_dtype != precision:
-            precision += f" weights with {builder.compute_dtype} arithmetic"
-        self.description = f"MXNet {mx.__version__}, {precision}, the ResNet-50 symbol"
-        if self._averager:
-            self.description += ", Horovod"
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
+        self._builder = SymbolBuilder(network, placement.dtype, on_gpu)
+        self._model = Model.allocate(network, placement.dtype, self._context)
+        self._labels = nd.zeros(config.batch_size, self._context)
+        self._staging: dict[tuple[int, ...], StagingBuffers] = {}
+        self._predictor: mx.executor.Executor | None = None
+
+        self._state = self._model.weights | self._model.bn_stats
+        self._step = None
+        if config.update:
+            self._step = Step(config, self._builder, self._model, self._labels)
+            self._state |= self._step.optimizer.state
+        self.description = self._describe()
+
+    def accumulate(self, images: Images, labels: np.ndarray) -> None:
+        assert self._step
         self._state_changed()
         started = time.perf_counter()
-        trainer = self._trainer(self._feed(images, labels))
-        if self._optimizer.scaled and self._statistics_before is None:
-            self._statistics_before = self._all_statistics.copy()
-        _, loss = trainer.forward(is_train=True)
-        if not self._forward_seconds:
-            loss.wait_to_read()
-            self._forward_seconds = time.perf_counter() - started
-        trainer.backward()
-        self._step_sums += nd.concat(loss, (self._labels >= 0).sum(), dim=0)
-        if lr is not None:
-            self._update(lr)
-        # The first layer's gradient, and then its weight, are the last to be written.
-        last = self._gradients if lr is None else self._weights
-        self._busy.watch(started, last[self._first_weight].sum())
+        self._step.accumulate(self._feed(images, labels), started)
 
-    def _feed(self, images: Images, labels: np.ndarray | None = None) -> NDArray:
-        return self._inlet(shape_of(images)).feed(images, labels)
-
-    def _trainer(self, images: NDArray) -> mx.executor.Executor:
-        """One for each image size. They share the memory of the first."""
-        if images.shape not in self._trainers:
-            first = next(iter(self._trainers.values()), None)
-            self._trainers[images.shape] = self._bind_trainer(images, first)
-        return self._trainers[images.shape]
-
-    def _update(self, lr: float) -> None:
-        if self._averager:
-            self._averager.queue()
-        applied = self._optimizer.step(lr)
-        if self._statistics_before is not None:
-            keep_if(applied, self._all_statistics, self._statistics_before)
-            keep_if(applied, self._step_sums, self._step_sums.zeros_like())
-            self._statistics_before = None
-        self._totals += nd.concat(self._step_sums, 1 - applied, dim=0)
-        self._step_sums[:] = 0
-        if self._accumulates:
-            nd.reset_arrays(*self._gradients.values(), num_arrays=len(self._gradients))
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        assert self._step
+        self._state_changed()
+        started = time.perf_counter()
+        self._step.train(self._feed(images, labels), lr, started)
 
     def take_totals(self) -> Totals:
-        busy = self._busy.take_seconds()
-        nd.waitall()
-        loss, samples, skipped = self._totals.asnumpy()
-        totals = Totals(float(loss), int(samples), int(skipped), self._forward_seconds, busy)
-        self._totals[:], self._forward_seconds = 0, 0.0
-        return totals
+        if self._step:
+            return self._step.take_totals()
+        return Totals(loss=0.0, samples=0, skipped_steps=0, forward_seconds=0.0, busy_seconds=0.0)
 
     def logits(self, images: Images) -> np.ndarray:
         pixels = self._feed(images)
-        self._predictor = self._predictor or self._bind_predictor(pixels)
+        if self._predictor is None:
+            self._predictor = self._builder.logits().bind(
+                self._context, self._model.arguments(pixels), aux_states=self._model.bn_stats
+            )
         logits: np.ndarray = self._predictor.forward(is_train=False)[0].asnumpy()
         return logits
 
@@ -152,14 +87,15 @@ class MxnetEngine:
     def load_state(self, state: State) -> None:
         for name, value in state.items():
             self._state[name][:] = value
-            if self._weights.get(name, self._state[name]) is not self._state[name]:
-                self._weights[name][:] = value
+            weight = self._model.weights.get(name)
+            if weight is not None and weight is not self._state[name]:  # it has an fp32 master
+                weight[:] = value
         self._state_changed()
 
     def reduce_gradients(self) -> int:
-        assert self._averager
-        self._averager.queue()
-        return self._averager.bytes
+        assert self._step and self._step.averager
+        self._step.averager.queue()
+        return self._step.averager.bytes
 
     @contextmanager
     def tracing(self, path: Path) -> Iterator[None]:
@@ -175,7 +111,15 @@ class MxnetEngine:
         if self._context.device_type == "cpu":
             self._predictor = None
 
-    def _optimizer_state(self) -> Arrays:
-        slots = self._optimizer.slots.items()
-        buffers = {f"{slot}/{name}": view for slot, views in slots for name, view in views.items()}
-        return self._optimizer.masters | buffers | self._optimizer.counters
+    def _feed(self, images: Images, labels: np.ndarray | None = None) -> NDArray:
+        shape = shape_of(images)
+        if shape not in self._staging:
+            self._staging[shape] = StagingBuffers(shape, self._labels)
+        return self._staging[shape].feed(images, labels)
+
+    def _describe(self) -> str:
+        precision = self._builder.dtype
+        if self._builder.compute_dtype != precision:
+            precision += f" weights with {self._builder.compute_dtype} arithmetic"
+        allreduce = ", Horovod" if self._step and self._step.averager else ""
+        return f"MXNet {mx.__version__}, {precision}, the ResNet-50 symbol{allreduce}"

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from mxnet import nd, sym
 
-from ...weights import Weights
-from .symbol import Builder
+from ...model.weights import Weights
+from .symbol import SymbolBuilder
 
 
 def to_symbol_and_params(weights: Weights) -> tuple[bytes, bytes]:
     network = weights.network
-    symbol = Builder(network, "float32", on_gpu=False).classify(sym.var("data"))
+    symbol = SymbolBuilder(network, "float32", on_gpu=False).classify(sym.var("data"))
     arrays = {
-        f"{'aux' if name in network.statistics else 'arg'}:{name}": nd.array(value)
+        f"{'aux' if name in network.bn_stats else 'arg'}:{name}": nd.array(value)
         for name, value in weights.state.items()
     }
     # MXNet saves only to a path, and takes one with :// in it for a URL.

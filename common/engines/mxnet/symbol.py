@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from mxnet import sym
 from mxnet.symbol import Symbol
 
-from ...config import UpdateSettings
-from ...resnet import BN_DECAY, BN_EPSILON, NORM_PARTS, Block, ConvNorm, Network
+from ...model.resnet import BN_DECAY, BN_EPSILON, NORM_PARTS, Block, ConvNorm, Network
+from ...settings.schema import UpdateSettings
 from ..update_rule import prior_log_odds
 
 
 @dataclass(frozen=True)
-class Builder:
+class SymbolBuilder:
     network: Network
     dtype: str
     on_gpu: bool
@@ -33,10 +33,10 @@ class Builder:
     def classify(self, x: Symbol) -> Symbol:
         """From normalised fp32 pixels in NCHW."""
         x = self._conv_norm(self._cast(x, "float32"), self.network.stem, relu=True)
-        x = sym.Pooling(x, (3, 3), "max", stride=(2, 2), pad=(1, 1))
+        x = sym.Pooling(x, kernel=(3, 3), pool_type="max", stride=(2, 2), pad=(1, 1))
         for block in self.network.blocks:
             x = self._block(x, block)
-        return self._head(sym.Pooling(x, (1, 1), "avg", global_pool=True))
+        return self._head(sym.Pooling(x, kernel=(1, 1), pool_type="avg", global_pool=True))
 
     def _head(self, x: Symbol) -> Symbol:
         bias = self._cast(sym.var("fc.bias", dtype="float32"), "float32")
@@ -45,8 +45,11 @@ class Builder:
 
     def loss(self, update: UpdateSettings, batch_size: int) -> Symbol:
         """Outputs the scaled mean loss, to differentiate, and the plain summed loss."""
-        classes, labels = self.network.classes, sym.var("labels", dtype="float32")
-        smoothing, logits = update.label_smoothing, self.logits()
+        logits = self.logits()
+        labels = sym.var("labels", dtype="float32")
+
+        classes = self.network.classes
+        smoothing = update.label_smoothing
         spread = smoothing / classes
         targets = sym.one_hot(labels, classes, on_value=1 - smoothing + spread, off_value=spread)
         if update.loss == "softmax":
@@ -54,7 +57,9 @@ class Builder:
         else:
             logits = logits + prior_log_odds(classes)
             losses = sym.Activation(logits, "softrelu") - targets * logits
-        total = sym.sum(sym.sum(losses, axis=1) * (labels >= 0))
+
+        is_real = labels >= 0
+        total = sym.sum(sym.sum(losses, axis=1) * is_real)
         scaled = total * sym.var("loss_scale") / (batch_size * update.accumulate)
         return sym.Group([sym.make_loss(scaled), sym.stop_gradient(total)])
 

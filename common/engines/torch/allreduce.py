@@ -4,13 +4,14 @@ import atexit
 import os
 import socket
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
-from ...cluster import Cluster
-from ..protocol import Job, Placement
-from .optimizer import Gradients
+from ...distributed.cluster import Cluster
+from ..protocol import EngineConfig, Placement
+from .buffers import Gradients
 
 _NEVER = timedelta(days=7)  # the watchdog decides when a job is stuck, and says why
 
@@ -22,50 +23,72 @@ def wire_dtype(placement: Placement) -> torch.dtype:
     return torch.float16 if is_half else torch.float32
 
 
-class Reducer:
-    """Sums the gradients over the ranks, in three runs of their one buffer. The late weights are
-    most of it, and travel while the early blocks still run backward."""
+class _Bucket(NamedTuple):
+    rows: Tensor
+    wire: Tensor  # the same memory, unless it travels in another type
 
-    def __init__(self, gradients: Gradients, job: Job) -> None:
-        self.ranks = job.cluster.size
-        early, late, vectors = gradients.split(job.network.late_parameters)
-        self._overlaps = not job.update or job.update.bn_group == 1
-        wire = wire_dtype(job.placement)
-        runs = [(late, wire), (early, wire), (vectors, torch.float32)] if self.ranks > 1 else []
-        self._runs = [(rows, rows.to(dtype)) for rows, dtype in runs]
-        self._pending: list[tuple[distributed.Work, Tensor, Tensor]] = []
-        self.bytes = sum(sent.nbytes for _, sent in self._runs)
+
+class Reducer:
+    """Sums the gradients over the ranks, in three buckets of their one buffer.
+
+        buffer:  | early matrices | late matrices | vectors |
+
+    The late bucket goes first, while the early blocks still run backward: see trunk.py.
+    """
+
+    def __init__(self, grads: Gradients, config: EngineConfig) -> None:
+        self.ranks = config.cluster.size
+        # A BN group has a communicator of its own, and two must never be in use at once.
+        self._overlaps = not config.update or config.update.bn_group == 1
+        self._buckets = _buckets(grads, config) if self.ranks > 1 else []
+        self._in_flight: list[distributed.Work] = []
+        self.bytes = sum(bucket.wire.nbytes for bucket in self._buckets)
 
     def start(self) -> None:
-        """A BN group has a communicator of its own, and two must never be in use at once."""
+        """Once the late gradients are complete."""
         if self._overlaps:
-            self._send(self._runs[:1])
+            self._send(self._buckets[:1])
 
     def finish(self) -> None:
-        self._send(self._runs[len(self._pending) :])
-        for work, rows, sent in self._pending:
+        self._send(self._buckets[len(self._in_flight) :])
+        for work, bucket in zip(self._in_flight, self._buckets, strict=True):
             work.wait()
-            rows.copy_(sent)
-        self._pending.clear()
+            bucket.rows.copy_(bucket.wire)
+        self._in_flight.clear()
 
-    def _send(self, runs: list[tuple[Tensor, Tensor]]) -> None:
-        for rows, sent in runs:
-            self._pending.append(
-                (distributed.all_reduce(sent.copy_(rows), async_op=True), rows, sent)
-            )
+    def _send(self, buckets: list[_Bucket]) -> None:
+        for bucket in buckets:
+            bucket.wire.copy_(bucket.rows)
+            self._in_flight.append(distributed.all_reduce(bucket.wire, async_op=True))
+
+
+def _buckets(grads: Gradients, config: EngineConfig) -> list[_Bucket]:
+    """In the order in which they are sent."""
+    matrix_rows = grads.count_matrix_rows(among=config.network.parameters)
+    late_rows = grads.count_matrix_rows(among=config.network.late_parameters)
+    early, late, vectors = grads.rows.tensor_split([matrix_rows - late_rows, matrix_rows])
+    dtype = wire_dtype(config.placement)
+    return [
+        _Bucket(late, late.to(dtype)),
+        _Bucket(early, early.to(dtype)),
+        _Bucket(vectors, vectors),
+    ]
 
 
 def join_process_group(cluster: Cluster, device: torch.device) -> None:
     if distributed.is_initialized():
         return
-    host, interface = cluster.hosts[0], ""
+
+    host = cluster.hosts[0]
+    interface = ""
     if len(cluster.local_ranks) == cluster.size:
         # A job on one host opens no port to the network.
         host = interface = "127.0.0.1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
     listener = socket.create_server((interface, 0)) if cluster.is_root else None
-    port = cluster.gather(listener.getsockname()[1] if listener else 0)[0]
+    port = cluster.allgather(listener.getsockname()[1] if listener else 0)[0]
     store = distributed.TCPStore(
         host,
         port,
@@ -74,6 +97,7 @@ def join_process_group(cluster: Cluster, device: torch.device) -> None:
         is_master=cluster.is_root,
         master_listen_fd=listener.detach() if listener else None,
     )
+
     on_gpu = device.type == "cuda"
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",

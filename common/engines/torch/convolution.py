@@ -39,6 +39,19 @@ def to_nchw(x: Tensor) -> Tensor:
 
 
 def _operands(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[Any, ...]:
-    bias, dilation, transposed, output_padding, groups = None, [1, 1], False, [0, 0], 1
-    geometry = ([stride] * 2, [padding] * 2, dilation, transposed, output_padding, groups)
-    return to_nchw(x), weight, bias, *geometry
+    bias = None
+    dilation = [1, 1]
+    transposed = False
+    output_padding = [0, 0]
+    groups = 1
+    return (
+        to_nchw(x),
+        weight,
+        bias,
+        [stride] * 2,
+        [padding] * 2,
+        dilation,
+        transposed,
+        output_padding,
+        groups,
+    )

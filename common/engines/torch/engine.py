@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, distributed
 
 from ...errors import InputError
-from ...resnet import State
-from ..protocol import Images, Job, Placement, Totals
+from ...model.resnet import State
+from ..protocol import EngineConfig, Images, Placement, Totals
 from .allreduce import join_process_group
 from .model import ResNet
 from .optimizer import Optimizer
@@ -44,55 +44,49 @@ def has_code_for(capability: tuple[int, int], architectures: list[str]) -> bool:
     return False
 
 
-def start(job: Job) -> "TorchEngine":
-    return TorchEngine(job)
+def start(config: EngineConfig) -> "TorchEngine":
+    return TorchEngine(config)
 
 
 class TorchEngine:
-    def __init__(self, job: Job) -> None:
-        placement, update = job.placement, job.update
-        device = torch.device("cpu" if placement.gpu is None else f"cuda:{placement.gpu}")
-        torch.set_num_threads(placement.threads)
-        if placement.gpu is not None:
-            torch.cuda.set_device(device)
-            torch.backends.cudnn.benchmark = job.autotunes
-        self._runner = CpuRunner() if placement.gpu is None else GpuRunner(job)
-        self._model = ResNet(job.network, getattr(torch, placement.dtype), device)
-        self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
-        statistics = {name: self._model.get_buffer(name) for name in job.network.statistics}
-        self._state = self._weights | statistics
+    def __init__(self, config: EngineConfig) -> None:
+        placement = config.placement
+        device = _select_device(config)
+        self._runner = CpuRunner() if placement.gpu is None else GpuRunner(config)
+        self._model = ResNet(config.network, getattr(torch, placement.dtype), device)
         notes = ["CUDA graph"] if placement.cuda_graph else []
-        if update and (job.cluster.size > 1 or update.bn_group > 1):
-            join_process_group(job.cluster, device)
-            notes.append(distributed.get_backend().upper())
-            if isinstance(self._runner, GpuRunner):
-                self._runner.release_graphs_at_exit()
-        if update and update.bn_group > 1:
-            # The self-test runs a group's code on one rank.
-            group, _ = distributed.new_subgroups(min(update.bn_group, job.cluster.size))
-            self._model.norm_group = group
-            notes.append(f"BN over {update.bn_group} ranks")
-        # The optimizer moves the weights into its table, so it comes before the trunk.
-        optimizer = update and Optimizer(update, self._weights)
-        self._trunk, self._step = choose_trunk(job, self._model), None
-        if optimizer:
-            self._step = Step(job, self._model, self._trunk, optimizer)
-            self._state |= optimizer.masters | optimizer.counters
-            for slot, buffers in optimizer.slots.items():
-                self._state |= {f"{slot}/{name}": buffer for name, buffer in buffers.items()}
-        facts = [f"PyTorch {torch.__version__}", placement.dtype, self._trunk.description]
-        self.description = ", ".join(facts + notes)
+        notes += self._connect(config, device)
 
-    def train_step(self, images: Images, labels: np.ndarray, lr: float | None) -> None:
+        self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
+        bn_stats = {name: self._model.get_buffer(name) for name in config.network.bn_stats}
+        self._state = self._weights | bn_stats
+
+        # The optimizer moves the weights into its buffer, so it comes before the trunk.
+        optimizer = Optimizer(config.update, self._weights) if config.update else None
+        self._trunk = choose_trunk(config, self._model)
+        self._step = None
+        if optimizer:
+            self._step = Step(config, self._model, self._trunk, optimizer)
+            self._state |= optimizer.state
+
+        parts = [f"PyTorch {torch.__version__}", placement.dtype, self._trunk.description, *notes]
+        self.description = ", ".join(parts)
+
+    def accumulate(self, images: Images, labels: np.ndarray) -> None:
         assert self._step
-        self._runner.run(self._step, images, labels, lr)
+        self._runner.accumulate(self._step, images, labels)
+
+    def train_step(self, images: Images, labels: np.ndarray, lr: float) -> None:
+        assert self._step
+        self._runner.train(self._step, images, labels, lr)
 
     def take_totals(self) -> Totals:
         loss = samples = skipped = 0.0
         if self._step:
             loss, samples, skipped = self._runner.to_host(self._step.totals).tolist()
             self._step.totals.zero_()
-        return Totals(loss, int(samples), int(skipped), *self._runner.take_seconds())
+        forward_seconds, busy_seconds = self._runner.take_seconds()
+        return Totals(loss, int(samples), int(skipped), forward_seconds, busy_seconds)
 
     def logits(self, images: Images) -> np.ndarray:
         return self._runner.predict(self._predict, images)
@@ -117,7 +111,7 @@ class TorchEngine:
             if name in self._weights:
                 self._weights[name].copy_(self._state[name])
         if self._step:
-            self._step.keep_statistics()
+            self._step.remember_bn_stats()
 
     def reduce_gradients(self) -> int:
         assert self._step
@@ -130,3 +124,30 @@ class TorchEngine:
         with torch.profiler.profile() as profiler:
             yield
         profiler.export_chrome_trace(str(path))
+
+    def _connect(self, config: EngineConfig, device: torch.device) -> list[str]:
+        """Joins the other ranks, if training needs them. Returns notes for the description."""
+        bn_group = config.update.bn_group if config.update else 1
+        if not config.update or (config.cluster.size == 1 and bn_group == 1):
+            return []
+
+        join_process_group(config.cluster, device)
+        if isinstance(self._runner, GpuRunner):
+            self._runner.graphs.release_at_exit()
+        notes = [distributed.get_backend().upper()]
+        if bn_group > 1:
+            # The self-test runs a group's code on one rank.
+            self._model.bn_group, _ = distributed.new_subgroups(min(bn_group, config.cluster.size))
+            notes.append(f"BN over {bn_group} ranks")
+        return notes
+
+
+def _select_device(config: EngineConfig) -> torch.device:
+    torch.set_num_threads(config.placement.threads)
+    if config.placement.gpu is None:
+        return torch.device("cpu")
+
+    device = torch.device("cuda", config.placement.gpu)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = config.autotunes
+    return device

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from ...caches import is_usable, kernel_cache
+from ..caches import is_usable, kernel_cache
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, Block, ConvNorm, Network
-from .shared_norm import shared_batch_norm
+from ...model.resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, Block, ConvNorm, Network
+from .sync_batch_norm import sync_batch_norm
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -22,20 +22,32 @@ class ResNet(nn.Module):
 
     def __init__(self, network: Network, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.network, self.dtype = network, dtype
-        self.norm_group: torch.distributed.ProcessGroup | None = None
+        self.network = network
+        self.dtype = dtype
+        self.bn_group: torch.distributed.ProcessGroup | None = None
+
         self._layers: dict[str, nn.Module] = {}
         with torch.device("meta"):
             for unit in network.units:
-                shape = (unit.inputs, unit.outputs, unit.kernel, unit.stride, unit.padding)
-                self._add(unit.conv, nn.Conv2d(*shape, bias=False, dtype=dtype))
+                conv = nn.Conv2d(
+                    unit.inputs,
+                    unit.outputs,
+                    unit.kernel,
+                    unit.stride,
+                    unit.padding,
+                    bias=False,
+                    dtype=dtype,
+                )
+                self._add(unit.conv, conv)
                 self._add(unit.norm, BatchNorm(unit.outputs))
             self.fc = nn.Linear(network.features, network.classes)
             self.fc.weight = nn.Parameter(self.fc.weight.to(dtype))
         self.to(memory_format=torch.channels_last).to_empty(device=device)  # type: ignore[call-overload]
         for name, values in (("pixel_mean", PIXEL_MEAN), ("pixel_std", PIXEL_STD)):
             self.register_buffer(name, torch.tensor(values, device=device), persistent=False)
-        self._stem, self._late_blocks = network.stem, network.late_blocks
+
+        self._stem = network.stem
+        self._late_blocks = network.late_blocks
         self._early_blocks = network.blocks[: -len(self._late_blocks)]
 
     def early(self, images: Tensor) -> Tensor:
@@ -54,14 +66,16 @@ class ResNet(nn.Module):
             y = self._conv_norm(x, block.first).relu_()
             y = self._conv_norm(y, block.middle).relu_()
             y = self._conv_norm(y, block.last)
-            x = y.add_(self._conv_norm(x, block.shortcut) if block.shortcut else x).relu_()
+            shortcut = self._conv_norm(x, block.shortcut) if block.shortcut else x
+            x = y.add_(shortcut).relu_()
         return x
 
     def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
-        x, norm = self._layers[unit.conv](x), self._layers[unit.norm]
-        if self.training and self.norm_group is not None:
+        x = self._layers[unit.conv](x)
+        norm = self._layers[unit.norm]
+        if self.training and self.bn_group is not None:
             assert isinstance(norm, BatchNorm)
-            return shared_batch_norm(x, norm, self.norm_group)
+            return sync_batch_norm(x, norm, self.bn_group)
         return norm(x)
 
     def _add(self, name: str, layer: nn.Module) -> None:

@@ -1,4 +1,15 @@
-"""Muon's step: pushes every singular value of a convolution's update towards 1."""
+"""Muon's step: pushes every singular value of a convolution's update towards 1.
+
+An update is read as a matrix X of rows x columns, with rows <= columns. For X = U S V', Muon steps
+along U V' (Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks"). With X
+scaled so that S <= 1, Newton-Schulz iterations approach that without an SVD:
+
+    A = X X'                    the Gram matrix, rows x rows
+    X = q(A) X                  q(A) = a I + b A + c A^2, which maps each s to a s + b s^3 + c s^5
+
+The next Gram matrix is q(A) A q(A), so a pair of iterations needs only one pass over X each way.
+optimizer.py then scales the result to eta times the norm of a He-normal tensor, sqrt(2 outputs).
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -6,9 +17,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-# Newton-Schulz's odd quintic, with the steep slope at zero that Muon's authors chose.
+# a, b and c, with the steep slope at zero that Muon's authors chose.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
-ITERATION_PAIRS, BLOCK_ROWS = 2, 128
+ITERATION_PAIRS = 2
+BLOCK_ROWS = 128
 
 
 class Orthogonalizer:
@@ -16,15 +28,16 @@ class Orthogonalizer:
 
     def __init__(self, updates: Iterable[Tensor], dtype: torch.dtype) -> None:
         self._dtype = dtype
-        by_shape: dict[object, list[Tensor]] = defaultdict(list)
-        for update in updates:
+        groups: dict[object, list[Tensor]] = defaultdict(list)
+        for index, update in enumerate(updates):
             matrix = update.permute(0, 2, 3, 1).view(len(update), -1)
-            matrix = matrix.T if len(matrix) > matrix.shape[1] else matrix
+            if len(matrix) > matrix.shape[1]:
+                matrix = matrix.T
             rows = BLOCK_ROWS if len(matrix) % BLOCK_ROWS == 0 else len(matrix)
             blocks = matrix.unflatten(0, (-1, rows))
             # A GPU wants few large kernels, and a CPU what fits its cache.
-            by_shape[blocks.shape if update.is_cuda else len(by_shape)].append(blocks)
-        self._groups = list(by_shape.values())
+            groups[blocks.shape if update.is_cuda else index].append(blocks)
+        self._groups = list(groups.values())
 
     def __call__(self) -> None:
         for group in self._groups:
@@ -38,16 +51,23 @@ class Orthogonalizer:
 
 
 def _iterate(x: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """The second of each pair gets its Gram matrix from the first's, with no pass over `x`. More
-    than two in a row would let bf16's rounding grow into negative eigenvalues."""
+    """On blocks x rows x columns.
+
+    More than two iterations on one Gram matrix would let bf16's rounding grow into negative
+    eigenvalues.
+    """
     for pair in range(ITERATION_PAIRS):
         gram = x @ x.mT
         if pair == 0:  # a closer bound on the largest singular value than x's own norm
             bound = gram.float().norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
             gram = (gram / bound).to(x.dtype)
+
         first = _quintic(gram)
-        factor = _quintic(first @ gram @ first) @ first
-        x = multiply(factor if pair else (factor * bound.rsqrt()).to(x.dtype), x)
+        second = _quintic(first @ gram @ first)
+        factor = second @ first
+        if pair == 0:  # x itself is still unscaled
+            factor = (factor * bound.rsqrt()).to(x.dtype)
+        x = multiply(factor, x)
     return x
 
 

@@ -6,67 +6,86 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..protocol import Job
+from ..protocol import EngineConfig
 from ..update_rule import prior_log_odds
 from .allreduce import Reducer
 from .model import ResNet
 from .optimizer import Optimizer
 from .trunk import Trunk
 
+Hook = Callable[[], None]
+
 
 class Step:
-    def __init__(self, job: Job, model: ResNet, trunk: Trunk, optimizer: Optimizer) -> None:
-        assert job.update
-        self._update, self._optimizer = job.update, optimizer
-        self._model, self._trunk = model, trunk
-        device = model.pixel_mean.device
-        self.reducer = Reducer(optimizer.gradients, job)
-        self.totals = torch.zeros(3, device=device)  # loss, samples, skipped steps
-        self._sums = torch.zeros(2, device=device)
-        self._head = {"fc.weight": model.fc.weight, "fc.bias": model.fc.bias}
-        self._statistics = [model.get_buffer(name) for name in job.network.statistics]
-        self._kept_statistics = torch.cat(self._statistics)
-
-    def __call__(
-        self, images: Tensor, labels: Tensor, lr: Tensor | None, forward_done: Callable[[], None]
+    def __init__(
+        self, config: EngineConfig, model: ResNet, trunk: Trunk, optimizer: Optimizer
     ) -> None:
-        gradients = self._optimizer.gradients
+        assert config.update
+        self._settings = config.update
+        self._model = model
+        self._trunk = trunk
+        self._optimizer = optimizer
+        self.reducer = Reducer(optimizer.grads, config)
+
+        device = model.pixel_mean.device
+        self._pending = torch.zeros(2, device=device)  # this step's loss and samples
+        self.totals = torch.zeros(3, device=device)  # loss, samples, skipped steps
+
+        self._head_weights = {"fc.weight": model.fc.weight, "fc.bias": model.fc.bias}
+        self._bn_stats = [model.get_buffer(name) for name in config.network.bn_stats]
+        self._bn_stats_before = torch.cat(self._bn_stats)
+
+    def accumulate(self, images: Tensor, labels: Tensor, forward_done: Hook) -> None:
+        self._forward_backward(images, labels, forward_done, late_done=lambda: None)
+
+    def train(self, images: Tensor, labels: Tensor, lr: Tensor, forward_done: Hook) -> None:
+        self._forward_backward(images, labels, forward_done, late_done=self.reducer.start)
+        self.reducer.finish()
+        self._update(lr)
+
+    def remember_bn_stats(self) -> None:
+        """They are what a step that overflows goes back to."""
+        torch.cat(self._bn_stats, out=self._bn_stats_before)
+
+    def _forward_backward(
+        self, images: Tensor, labels: Tensor, forward_done: Hook, late_done: Hook
+    ) -> None:
         features = self._trunk.forward(images, training=True).requires_grad_()
         loss = self._summed_loss(self._model.head(features), labels)
         forward_done()
-        # The ranks' gradients are summed, so each is divided by their number beforehand.
-        batches = self._update.accumulate * self.reducer.ranks
-        scale = self._optimizer.counters["loss_scale"][0] / (len(labels) * batches)
-        gradient = gradients.differentiate(loss, scale, self._head, features)
-        self._trunk.backward(
-            gradient, gradients, lambda: None if lr is None else self.reducer.start()
-        )
-        self._sums += torch.stack((loss.detach(), (labels >= 0).sum()))
-        if lr is not None:
-            self.reducer.finish()
-            self._apply(lr)
 
-    def keep_statistics(self) -> None:
-        """Notes what a step that overflows goes back to."""
-        torch.cat(self._statistics, out=self._kept_statistics)
+        # Gradients are summed over ranks and micro-batches, so each is divided beforehand.
+        batches = self._settings.accumulate * self.reducer.ranks
+        loss_grad = self._optimizer.counters["loss_scale"][0] / (len(labels) * batches)
+        grads = self._optimizer.grads
+        (features_grad,) = grads.backpropagate(loss, loss_grad, self._head_weights, features)
+        self._trunk.backward(features_grad, grads, late_done)
+
+        samples = (labels >= 0).sum()
+        self._pending += torch.stack((loss.detach(), samples))
 
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        smoothing, classes = self._update.label_smoothing, logits.shape[1]
-        if self._update.loss == "softmax":
+        smoothing = self._settings.label_smoothing
+        if self._settings.loss == "softmax":
             return functional.cross_entropy(
                 logits, labels, ignore_index=-1, reduction="sum", label_smoothing=smoothing
             )
-        hits = labels[:, None] == torch.arange(classes, device=labels.device)
-        targets, real = hits * (1 - smoothing) + smoothing / classes, (labels[:, None] >= 0).float()
+
+        classes = logits.shape[1]
+        one_hot = labels[:, None] == torch.arange(classes, device=labels.device)
+        targets = one_hot * (1 - smoothing) + smoothing / classes
+        is_real = (labels[:, None] >= 0).float()
         return functional.binary_cross_entropy_with_logits(
-            logits + prior_log_odds(classes), targets, real, reduction="sum"
+            logits + prior_log_odds(classes), targets, weight=is_real, reduction="sum"
         )
 
-    def _apply(self, lr: Tensor) -> None:
-        applied = self._optimizer.step(lr)
-        if self._optimizer.scaled:
-            kept = torch.cat(self._statistics).where(applied > 0, self._kept_statistics)
-            torch._foreach_copy_(self._statistics, kept.split([len(s) for s in self._statistics]))
-            self.keep_statistics()
-        self.totals += torch.cat((self._sums.where(applied > 0, 0), 1 - applied))
-        self._sums.zero_()
+    def _update(self, lr: Tensor) -> None:
+        is_finite = self._optimizer.step(lr)
+        if self._optimizer.scales_loss:
+            kept = torch.cat(self._bn_stats).where(is_finite > 0, self._bn_stats_before)
+            torch._foreach_copy_(self._bn_stats, kept.split([len(each) for each in self._bn_stats]))
+            self.remember_bn_stats()
+
+        skipped = 1 - is_finite
+        self.totals += torch.cat((self._pending.where(is_finite > 0, 0), skipped))
+        self._pending.zero_()

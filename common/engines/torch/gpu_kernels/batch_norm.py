@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, distributed
 
-from ....resnet import BN_DECAY, BN_EPSILON
+from ....model.resnet import BN_DECAY, BN_EPSILON
 from .blocks import Value, block_at, count_rows, locate, relu, rows_inside
 
 # The rows of the table of factors.

@@ -7,7 +7,7 @@ from pathlib import Path
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
-from ....caches import is_usable, kernel_cache
+from ...caches import is_usable, kernel_cache
 
 
 class _CheckedCache(FileCacheManager):  # type: ignore[misc]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....resnet import NORM_PARTS, Block, ConvNorm
+from ....model.resnet import NORM_PARTS, Block, ConvNorm
+from ..buffers import Gradients, Tensors
 from ..convolution import convolve, convolve_dgrad, convolve_wgrad
 from ..model import ResNet
-from ..optimizer import Gradients, Tensors
 from . import gemm, stem
 from .batch_norm import BatchNorm
 from .blocks import count_rows
@@ -47,13 +47,13 @@ class GpuTrunk:
         for unit in self._network.units:
             parts = {part: tensors[f"{unit.norm}.{part}"] for part in NORM_PARTS}
             factors = parts["weight"].new_empty(8, unit.outputs)
-            self._norms[unit] = BatchNorm(**parts, factors=factors, group=model.norm_group)
-        self._side = SideStream(model.pixel_mean.device)
+            self._norms[unit] = BatchNorm(**parts, factors=factors, group=model.bn_group)
+        self._side_stream = SideStream(model.pixel_mean.device)
 
         self._stem: list[_SavedStem] = []
         self._blocks: list[_SavedBlock] = []
         self._outputs: list[Tensor] = []
-        self._grads: Tensors = {}
+        self._pending: Tensors = {}
 
     def forward(self, images: Tensor, training: bool) -> Tensor:
         for saved in (self._stem, self._blocks, self._outputs):
@@ -65,17 +65,17 @@ class GpuTrunk:
             self._outputs.append(x)
         return x.mean((1, 2))
 
-    def backward(self, gradient: Tensor, sums: Gradients, late_done: Callable[[], None]) -> None:
+    def backward(self, gradient: Tensor, grads: Gradients, late_done: Callable[[], None]) -> None:
         """Between blocks, the gradient has already passed back through the ReLU."""
         y = self._outputs.pop()
         gradient = (gradient / (y.shape[1] * y.shape[2]))[:, None, None].where(y > 0, 0)
         for block in reversed(self._network.blocks):
             gradient = self._block_backward(gradient, block, self._blocks.pop())
             if block is self._network.late_blocks[0]:
-                self._deposit(sums)
+                self._flush(grads)
                 late_done()
         self._stem_backward(gradient, self._stem.pop())
-        self._deposit(sums)
+        self._flush(grads)
 
     def _stem_forward(self, images: Tensor, training: bool) -> Tensor:
         model, unit = self._model, self._network.stem
@@ -91,7 +91,7 @@ class GpuTrunk:
     def _stem_backward(self, gradient: Tensor, saved: _SavedStem) -> None:
         unit = self._network.stem
         norm = self._norms[unit]
-        # Only the winners of the pooling have a gradient, so they alone make up the sums.
+        # Only the winners of the pooling have a gradient, so they alone make up the grads.
         norm.finalize_backward(norm.partial_sums(saved.pooled.z, gradient), count_rows(saved.z))
         dz = stem.unpool(saved.z, norm.factors, gradient, saved.pooled.choices)
         weight = stem.weight_for_squares(self._weights[unit])
@@ -129,8 +129,8 @@ class GpuTrunk:
         unit = block.middle
         operands = (middle_dz, saved.middle_x, self._weights[unit], unit.stride, unit.padding)
         inner = convolve_dgrad(*operands)
-        self._side.join()
-        self._keep(unit, self._side.run(convolve_wgrad, *operands))
+        self._side_stream.join()
+        self._keep(unit, self._side_stream.run(convolve_wgrad, *operands))
 
         norm = self._norms[block.first]
         first_dz = norm.backward(saved.first_z, inner, norm.partial_sums(saved.first_z, inner))
@@ -139,7 +139,7 @@ class GpuTrunk:
             self._keep(block.shortcut, weight_grad)
         gates = self._blocks[-1].gates if self._blocks else None  # the stem minds its own ReLU
         dx = gemm.dgrad_residual(first_dz, self._matrix(block.first), gradient, unit.stride, gates)
-        self._keep(block.first, self._side.run(wgrad, first_dz, saved.x))
+        self._keep(block.first, self._side_stream.run(wgrad, first_dz, saved.x))
         return dx
 
     def _middle(self, x: Tensor, unit: ConvNorm, training: bool) -> tuple[Tensor, Tensor]:
@@ -158,12 +158,12 @@ class GpuTrunk:
 
     def _keep(self, unit: ConvNorm, weight_grad: Tensor) -> None:
         weight = self._weights[unit]
-        # With the weight's very strides, all gradients are deposited by one kernel.
-        self._grads[f"{unit.conv}.weight"] = weight_grad.as_strided(weight.shape, weight.stride())
+        # With the weight's very strides, all gradients are accumulated by one kernel.
+        self._pending[f"{unit.conv}.weight"] = weight_grad.as_strided(weight.shape, weight.stride())
         names = (f"{unit.norm}.weight", f"{unit.norm}.bias")
-        self._grads.update(zip(names, self._norms[unit].gradients, strict=True))
+        self._pending.update(zip(names, self._norms[unit].gradients, strict=True))
 
-    def _deposit(self, sums: Gradients) -> None:
-        self._side.join()
-        sums.deposit(self._grads)
-        self._grads.clear()
+    def _flush(self, grads: Gradients) -> None:
+        self._side_stream.join()
+        grads.accumulate(self._pending)
+        self._pending.clear()

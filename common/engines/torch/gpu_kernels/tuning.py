@@ -16,7 +16,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from ....caches import recall, remember, source_digest
+from ...caches import recall, remember, source_digest
 
 Arguments = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, when they are written, and carrying on from one."""

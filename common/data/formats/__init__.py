@@ -1,0 +1,1 @@
+"""The forms that users have their data in. Each opens as a `Dataset`."""

@@ -1,0 +1,160 @@
+"""A data set in one or more .rec files."""
+
+import bisect
+import os
+import re
+from array import array
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ..classes import read_class_names
+from ..dataset import BadImage, Dataset, Extent, Names
+from . import recordio
+from .record_index import index_records
+
+CLASS_LIST_SUFFIX = ".classes.txt"
+SOURCES_SUFFIX = ".sources.lst"
+
+
+@dataclass(frozen=True)
+class RecordStore:
+    files: tuple[str, ...]
+    firsts: np.ndarray  # each file's first sample
+    bounds: np.ndarray  # each file's offsets and size in turn
+    _listings: dict[str, "_Listing"] = field(default_factory=dict)
+
+    def extents(self, samples: np.ndarray) -> list[Extent]:
+        shards = np.searchsorted(self.firsts, samples, "right") - 1
+        starts = self.bounds[samples + shards]
+        lengths = self.bounds[samples + shards + 1] - starts
+        files = (self.files[shard] for shard in shards.tolist())
+        return list(zip(files, starts.tolist(), lengths.tolist(), strict=True))
+
+    def unwrap(self, stored: memoryview) -> memoryview:
+        return recordio.unpack(stored)[1]
+
+    def describe(self, sample: int) -> str:
+        file, number, offset, source = self._locate(sample)
+        return f"{file} record {number} at offset {offset}" + (f" ({source})" if source else "")
+
+    def layout(self) -> bytes:
+        return self.bounds.tobytes()
+
+    def source_name(self, sample: int) -> str:
+        file, number, _, source = self._locate(sample)
+        return source or f"{os.path.basename(file)} record {number}"
+
+    def _locate(self, sample: int) -> tuple[str, int, int, str | None]:
+        shard = bisect.bisect_right(self.firsts, sample) - 1
+        file = self.files[shard]
+        offset = int(self.bounds[sample + shard])
+        if file not in self._listings:
+            self._listings[file] = _Listing(Path(file))
+        return file, sample - self.firsts[shard], offset, self._listings[file].name_at(offset)
+
+
+class _Listing:
+    """Records keep no names, but the .lst beside them maps their ids to the files packed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._names = Names()
+        ids = array("Q")
+
+        ours = file.with_suffix(SOURCES_SUFFIX)
+        listing = ours if ours.exists() else file.with_suffix(".lst")
+        with (
+            suppress(OSError, ValueError, OverflowError),
+            listing.open(encoding="utf-8-sig", errors="surrogateescape") as lines,
+        ):
+            for line in filter(None, map(str.strip, lines)):
+                ids.append(int(line.partition("\t")[0]))
+                self._names.append(line.rpartition("\t")[2])
+        self._rows = np.argsort(ids)
+        self._ids = np.sort(ids)
+
+    def name_at(self, offset: int) -> str | None:
+        if not self._names:
+            return None
+        with suppress(OSError, BadImage), self._file.open("rb", buffering=0) as records:
+            record_id, _ = recordio.identify(
+                os.pread(records.fileno(), recordio.HEAD_BYTES, offset)
+            )
+            place = self._ids.searchsorted(np.uint64(record_id))
+            if place < len(self._ids) and self._ids[place] == record_id:
+                return self._names[self._rows[place]]
+        return None
+
+
+def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
+    if idx and len(files) > 1:
+        raise InputError(f"{idx} cannot index the {len(files)} shards of {path}; leave it out")
+    if len({re.sub(r"\d+", "", file.stem) for file in files}) > 1:
+        raise InputError(
+            f"{path} mixes {files[0].name} with {files[-1].name}; name one file, or shards "
+            "that differ only in a number, as in 'train_*.rec'"
+        )
+    if path.is_dir():
+        _refuse_gaps(path, files)
+
+    indexes = [index_records(file, idx or file.with_suffix(".idx")) for file in files]
+    counts = [len(index.labels) for index in indexes]
+    store = RecordStore(
+        tuple(str(file.absolute()) for file in files),
+        np.cumsum([0, *counts[:-1]]),
+        _joined([index.bounds for index in indexes]),
+    )
+
+    lists = {_class_list(file) for file in files}
+    if len(lists) > 1:
+        raise InputError(f"the shards of {path} have different class lists")
+    class_names = lists.pop()
+    labels = _joined([index.labels for index in indexes])
+    if class_names:
+        labels[labels >= len(class_names)] = -1
+    notes = tuple(index.note for index in indexes if index.note)
+    return Dataset(path, store, labels, class_names, notes, any(map(_is_resized, files)))
+
+
+def label_fault(data: Dataset, sample: int) -> InputError:
+    """Why the index holds no label for this record."""
+    ((file, offset, length),) = data.store.extents(np.array([sample]))
+    try:
+        data.read(np.array([sample]))
+        with open(file, "rb") as records:
+            records.seek(offset)
+            label = recordio.unpack(records.read(length))[0]
+    except InputError as error:
+        return error
+    except (BadImage, OSError) as error:
+        return data.refusal(sample, error)
+    known = f"one of the {len(data.class_names)} listed classes" if data.class_names else None
+    return data.refusal(sample, f"its label {label:g} is not {known or 'a class number'}")
+
+
+def _is_resized(file: Path) -> bool:
+    with suppress(BadImage), file.open("rb") as records:
+        return recordio.identify(records.read(recordio.HEAD_BYTES))[1]
+    return False
+
+
+def _refuse_gaps(folder: Path, files: list[Path]) -> None:
+    numbers = (map(int, re.findall(r"\d+", file.stem)) for file in files)
+    for place in map(set, zip(*numbers, strict=False)):
+        if absent := next((n + 1 for n in sorted(place)[:-1] if n + 1 not in place), None):
+            raise InputError(
+                f"{folder} lacks shard {absent}; to use the rest, give a pattern like 'train_*.rec'"
+            )
+
+
+def _class_list(file: Path) -> tuple[str, ...] | None:
+    listing = file.with_suffix(CLASS_LIST_SUFFIX)
+    return read_class_names(listing) if listing.exists() else None
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

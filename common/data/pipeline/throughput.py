@@ -1,0 +1,33 @@
+"""Times the training input with no model behind it."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from ..dataset import Dataset
+from .batches import EncodedBatch
+from .loader import Loader
+from .sampler import Sampler
+
+
+def images_per_second(
+    data: Dataset,
+    sampler: Sampler,
+    stage: Callable[[EncodedBatch], Any],
+    depth: int,
+    crop_areas: tuple[float, float],
+    seconds: float,
+) -> float:
+    plans = sampler.training(seed=0, epoch=1, batches=itertools.count())
+    with closing(Loader(data, plans, stage, depth, crop_areas)) as loader:
+        for _ in range(depth + 1):  # start-up, and whatever was made ahead during it
+            next(loader)
+
+        started = time.perf_counter()
+        batches = 0
+        while (elapsed := time.perf_counter() - started) < seconds or not batches:
+            next(loader)
+            batches += 1
+    return batches * sampler.batch_size / elapsed

@@ -1,1 +1,0 @@
-"""The trunk for a CPU, as Numba kernels on NumPy arrays."""

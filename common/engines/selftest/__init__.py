@@ -1,0 +1,1 @@
+"""Proves each fast path on this machine before the clock starts."""

@@ -1,0 +1,1 @@
+"""The trunk for a CPU, as Numba kernels on NumPy arrays. Only `trunk.py` knows of PyTorch."""

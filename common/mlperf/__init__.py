@@ -1,0 +1,1 @@
+"""The benchmark: its log, its rules, its score and its submission package."""

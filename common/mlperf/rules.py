@@ -1,0 +1,107 @@
+"""Whether a run keeps to MLPerf's closed division."""
+
+import math
+from dataclasses import dataclass
+
+from ..data import classes
+from ..data.dataset import Dataset
+from ..errors import InputError
+from ..settings.schema import POLYNOMIAL, TrainSettings
+
+TARGET_TOP1 = 0.759
+IMAGENET_SAMPLES = (classes.IMAGENET_TRAIN_SAMPLES, classes.IMAGENET_VAL_SAMPLES)
+_FREE_MOMENTUM_BATCH = 32768
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What the rules ask of the data."""
+
+    train_samples: int
+    val_samples: int
+    outputs: int
+    resized: bool = False
+
+    @classmethod
+    def of(cls, train: Dataset, val: Dataset, settings: TrainSettings) -> "DataProfile":
+        """Refuses data that the settings do not describe."""
+        for data, name, count in (
+            (train, "--num-examples", settings.num_examples),
+            (val, "--num-val-examples", settings.num_val_examples),
+        ):
+            if count not in (None, len(data)):
+                raise InputError(
+                    f"{data.path} holds {len(data):,} images, not the {count:,} of {name}; "
+                    "rn50 always takes a whole set"
+                )
+        outputs = classes.model_outputs(train, settings.num_classes)
+        return cls(len(train), len(val), outputs, train.resized or val.resized)
+
+    @property
+    def is_imagenet(self) -> bool:
+        spare_outputs = self.outputs - classes.IMAGENET_CLASSES
+        samples = self.train_samples, self.val_samples
+        return samples == IMAGENET_SAMPLES and 0 <= spare_outputs <= 1
+
+
+@dataclass(frozen=True)
+class Division:
+    broken_rules: tuple[str, ...]  # what the closed division asks for and this run does not do
+
+    @classmethod
+    def decide(
+        cls,
+        settings: TrainSettings,
+        global_batch_size: int,
+        data: DataProfile,
+        resumed: bool = False,
+    ) -> "Division":
+        rules = _closed_rules(settings, global_batch_size, data) | {"an unbroken run": not resumed}
+        return cls(tuple(rule for rule, is_kept in rules.items() if not is_kept))
+
+    @property
+    def is_closed(self) -> bool:
+        return not self.broken_rules
+
+    @property
+    def name(self) -> str:
+        return "closed" if self.is_closed else "open"
+
+    def describe(self) -> str:
+        if self.is_closed:
+            return "Division: closed"
+        return f"Division: open, as closed needs {', '.join(self.broken_rules)}"
+
+
+def _closed_rules(
+    settings: TrainSettings, global_batch_size: int, data: DataProfile
+) -> dict[str, bool]:
+    lars = settings.optimizer == "lars"
+    sgd = settings.optimizer == "sgd"
+    free_momentum = lars and global_batch_size >= _FREE_MOMENTUM_BATCH
+    allowed_decay = settings.wd > 0 and _is_whole(math.log2(settings.wd / 1e-4))
+    polynomial = settings.lr_step_epochs == POLYNOMIAL and settings.end_lr == 1e-4
+    return {
+        "the closed recipe": settings.recipe == "closed",
+        "all of ImageNet": data.is_imagenet,
+        "the original image files": not data.resized,
+        "224-pixel images": settings.image_size == 224 and settings.first_size == 1,
+        "BN scales that start at 1": not settings.zero_gamma,
+        "crop areas from 0.05 to 1": settings.crop_areas == (0.05, 1),
+        "LARS or SGD": lars or sgd,
+        "a LARS coefficient of 0.001": not lars or settings.lars_eta == 0.001,
+        "momentum 0.9": settings.mom == 0.9 or free_momentum,
+        "a weight decay of 1e-4 times a power of 2": allowed_decay,
+        "no gradient clipping": settings.clip_global_norm is None,
+        "a softmax loss": settings.loss == "softmax",
+        "label smoothing 0 or 0.1": settings.label_smoothing in (0, 0.1),
+        "polynomial decay to 1e-4": polynomial,
+        "an SGD rate in steps of 0.001": not sgd or _is_whole(settings.lr / 0.001),
+        "whole warmup epochs for SGD": not sgd or _is_whole(settings.warmup_epochs),
+        "an evaluation every 4 epochs": settings.eval_period == 4,
+        f"a target of {TARGET_TOP1}": settings.accuracy_threshold == TARGET_TOP1,
+    }
+
+
+def _is_whole(value: float) -> bool:
+    return abs(value - round(value)) < 1e-6

@@ -1,0 +1,1 @@
+"""A run's course, drawn on an HTML page or in TensorBoard."""

@@ -1,0 +1,162 @@
+"""The layers under the flags: config files, the presets that ship with rn50, and `--recipe`."""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..files import read_text
+from . import saved
+from .fields import convert, fields_of, suggest
+from .locations import anchored
+from .schema import TrainSettings
+
+Layer = dict[str, Any]
+
+_PACKAGE = Path(__file__).parent.parent
+# The wheel carries the presets inside the package; a checkout keeps them beside it.
+PRESETS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+BY_GPU_COUNT = "imagenet"
+MAX_CONFIG_BYTES = 1 << 20
+_MAX_BASES = 8
+_BASE_KEY = "base"
+_PROVEN_GPUS_KEY = "proven_gpus"
+# A preset for far more GPUs takes up to twice the epochs; one for far fewer starves each GPU.
+_MOST_TIMES_FEWER = 16
+_MOST_TIMES_MORE = 4
+# A layer that gives one of these drops the other from the layers below.
+_BATCH_SIZES = ("batch_size", "global_batch_size")
+
+# docs/fast.md has the measurements behind each entry.
+FAST_RECIPE: Layer = {
+    "optimizer": "muon",
+    "lr": 6.0,
+    "lars_eta": 0.01,
+    "mom": 0.9,
+    "wd": 2e-4,
+    "warmup_epochs": 0.25,
+    "lr_step_epochs": "linear",
+    "loss": "sigmoid",
+    "zero_gamma": True,
+    "shallow_share": 0.8,
+    "first_size": 0.5,
+    "min_random_area": 0.5,
+}
+
+
+def overlay(below: Layer, above: Layer) -> Layer:
+    if any(above.get(name) is not None for name in _BATCH_SIZES):
+        below = below | dict.fromkeys(_BATCH_SIZES)
+    return below | above
+
+
+def with_recipe(below: Layer, recipe: str | None) -> Layer:
+    """The lower layers, as they are under a layer that names this recipe."""
+    if recipe is None or recipe == below.get("recipe", "closed"):
+        return below
+    if recipe == "closed":
+        return {name: value for name, value in below.items() if name not in FAST_RECIPE}
+
+    # The recipe makes crops milder, so those that are milder still stay.
+    area = max(below.get("min_random_area", 0), FAST_RECIPE["min_random_area"])
+    return below | FAST_RECIPE | {"min_random_area": area}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def read_config(name: str, folder: Path = Path(), depth: int = 0) -> Layer:
+    """The settings of a preset or a file, on top of its recipe's and those of its `base`."""
+    path = _find(name, folder)
+    if depth > _MAX_BASES:
+        raise InputError(f"{path}: its bases form a loop, or are more than {_MAX_BASES} deep")
+    entries = _entries(path)
+    entries.pop(_PROVEN_GPUS_KEY, None)
+
+    base: Layer = {}
+    if _BASE_KEY in entries:
+        base = read_config(str(entries.pop(_BASE_KEY)), path.parent, depth + 1)
+
+    if saved.was_saved(entries):
+        return overlay(base, _converted(saved.migrate(entries, path), path))
+    values = _converted(entries, path)
+    return overlay(with_recipe(base, values.get("recipe")), values)
+
+
+def read_toml(path: Path) -> Layer:
+    try:
+        return tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+@dataclass(frozen=True)
+class _ProvenPreset:
+    name: str
+    gpus: int  # on which it has converged
+    values: Layer
+
+    def suits(self, gpus: int) -> bool:
+        return (
+            self.gpus <= gpus * _MOST_TIMES_FEWER
+            and gpus <= self.gpus * _MOST_TIMES_MORE
+            and self.values["global_batch_size"] % gpus == 0
+            and gpus % self.values.get("bn_group", 1) == 0
+        )
+
+    def distance(self, gpus: int) -> tuple[float, int, bool]:
+        """Among equals: the fewest epochs, then NVIDIA's newest submission."""
+        log_ratio = round(abs(math.log(self.gpus / gpus)), 6)
+        return log_ratio, self.values["num_epochs"], "h100" not in self.name
+
+
+def nearest_preset(gpus: int) -> str:
+    """The preset that was proven on the nearest number of GPUs, and whose batch divides."""
+    presets = [
+        _ProvenPreset(name, proven_gpus, read_config(name))
+        for name in preset_names()
+        if (proven_gpus := _entries(PRESETS / f"{name}.toml").get(_PROVEN_GPUS_KEY))
+    ]
+    if suitable := [preset for preset in presets if preset.suits(gpus)]:
+        return min(suitable, key=lambda preset: preset.distance(gpus)).name
+
+    largest_batch = max(preset.values["global_batch_size"] for preset in presets)
+    counts = range(min(gpus, largest_batch), 0, -1)
+    fewer = next(count for count in counts if any(preset.suits(count) for preset in presets))
+    raise InputError(
+        f"no proven recipe has a global batch that divides among {gpus} GPUs; use {fewer} of them"
+    )
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = PRESETS / f"{name}.toml" if name in preset_names() else folder / os.path.expanduser(name)
+    if not path.exists():
+        raise InputError(f"{name} is neither a file nor a preset ({', '.join(preset_names())})")
+    return path
+
+
+def _entries(path: Path) -> Layer:
+    entries: Layer = {}
+    for key, raw in read_toml(path).items():
+        setting = key.lower().replace("-", "_")
+        if isinstance(raw, dict):
+            raise InputError(f"{path}: settings go at the top level, not under [{key}]")
+        if setting in entries:
+            raise InputError(f"{path}: {setting} is given twice")
+        entries[setting] = raw
+    return entries
+
+
+def _converted(entries: Layer, path: Path) -> Layer:
+    fields = fields_of(TrainSettings)
+    values = {}
+    for key, raw in entries.items():
+        if key not in fields:
+            raise InputError(f"{path}: unknown setting {key}{suggest(key, fields)}")
+        value = convert(fields[key], raw, f"{path}: {key}")
+        values[key] = anchored(value, path.parent) if isinstance(value, Path) else value
+    return values

@@ -1,0 +1,1 @@
+"""The parts that `fit.py` assembles into a run."""

@@ -1,0 +1,80 @@
+"""Scores every validation image exactly once, in integers, whatever the ranks and batch size."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..data.pipeline.decoding import Decoder
+from ..data.pipeline.loader import Loader
+from ..data.pipeline.sampler import Sampler
+from ..distributed.cluster import Cluster
+from ..engines.protocol import Engine
+from ..model.resnet import Network, pack_bn_stats, unpack_bn_stats
+
+
+@dataclass(frozen=True)
+class Score:
+    top1_correct: int
+    top5_correct: int
+    samples: int
+
+    @property
+    def top1(self) -> float:
+        return self.top1_correct / self.samples
+
+    @property
+    def top5(self) -> float:
+        return self.top5_correct / self.samples
+
+    def as_dict(self) -> dict[str, float]:
+        return {"top1": self.top1, "top5": self.top5, "eval_samples": self.samples}
+
+    def describe(self) -> str:
+        return f"top-1 {self.top1:.2%}  top-5 {self.top5:.2%}  on {self.samples:,} images"
+
+
+class Evaluator:
+    """Keeps the first batches of the next evaluation decoded while training goes on."""
+
+    def __init__(
+        self, data: Dataset, decoder: Decoder, batch_size: int, depth: int, cluster: Cluster
+    ) -> None:
+        plans = Sampler(len(data), batch_size, cluster.rank, cluster.size).evaluation()
+        self.batches = len(plans)
+        self._cluster = cluster
+        self._loader = Loader(data, itertools.cycle(plans), decoder.submit, depth)
+
+    def score(self, engine: Engine, on_batch: Callable[[], None] = lambda: None) -> Score:
+        """Collective."""
+        counts = np.zeros(3, np.int64)
+        with self._cluster.sync_errors():
+            for batch in itertools.islice(self._loader, self.batches):
+                counts += count_correct(engine.logits(batch.images), batch.labels)
+                on_batch()
+        top1_correct, top5_correct, samples = self._cluster.allreduce_sum(counts).tolist()
+        return Score(top1_correct, top5_correct, samples)
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int]:
+    """Top-1, top-5 and samples. Ties go to the lower class, as with argmax; a NaN is wrong."""
+    is_real = labels >= 0
+    logits = logits[is_real]
+    labels = labels[is_real, None]
+
+    own = np.take_along_axis(logits, labels, axis=1)
+    ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels))
+    places = ahead.sum(axis=1)[~np.isnan(logits).any(axis=1)]
+    return int((places < 1).sum()), int((places < 5).sum()), len(labels)
+
+
+def average_bn_stats(engine: Engine, network: Network, cluster: Cluster) -> None:
+    """Each rank saw other images, and all must evaluate one model. Collective."""
+    if cluster.size > 1:
+        mean = cluster.allreduce_mean(pack_bn_stats(engine.state(network.bn_stats)))
+        engine.load_state(unpack_bn_stats(mean, network))

@@ -1,0 +1,253 @@
+"""Turns the loop's events into the MLPerf log, the metrics, the summary and lines for people."""
+
+import dataclasses
+import json
+import statistics
+import time
+from contextlib import suppress
+from typing import Any
+
+from ..checkpoint.format import Checkpoint
+from ..errors import RunError
+from ..mlperf import published, system
+from ..mlperf.log import MlperfLog, caches_dropped, hyperparameters
+from ..mlperf.rules import Division
+from ..report.tensorboard import Board
+from ..run_dir import CONFIG, SUMMARY, SYSTEM, TENSORBOARD, RunDir, Status, Summary
+from ..settings.saved import to_toml
+from ..settings.schema import TrainSettings
+from ..terminal import Terminal
+from .context import RunContext
+from .datasets import Datasets
+from .evaluation import Score
+from .meter import EpochTimes, Interval
+from .schedule import Schedule
+
+_INPUT_BOUND_FRACTION = 0.1
+_LAGGING_RATIO = 1.3
+_JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doing
+_INPUT_HINT = (
+    "Input is the bottleneck: a device waited for images for {fraction:.0%} of that epoch. Give "
+    "each rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
+    "(outside the closed division, with --max-side). `rn50 bench input` times the input alone."
+)
+
+
+class Recorder:
+    """It only writes: nothing here steers the run."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        context: RunContext,
+        run_dir: RunDir,
+        terminal: Terminal,
+        checkpoint: Checkpoint | None,
+        resumed: bool,
+    ) -> None:
+        """Collective."""
+        self._settings = settings
+        self._cluster = cluster = context.cluster
+        self._run_dir = run_dir
+        self.terminal = terminal
+        self._log = MlperfLog(run_dir.append_result)
+
+        # Both are slow to make, so they come before the clock.
+        self._system = cluster.from_root(lambda: system.describe(cluster, context.placement))
+        wants_board = settings.tensorboard and cluster.is_root
+        self._board = Board(run_dir.path / TENSORBOARD) if wants_board else None
+
+        self._seconds_before = checkpoint.seconds if checkpoint else 0.0
+        self._clock_started = 0.0
+        self._clock_stopped = False
+        self._has_begun = False
+        self._has_hinted = False
+        self._watches_curve = False
+        self._trained_images = 0
+        self._training_seconds = 0.0
+
+        self.summary = Summary(
+            engine=settings.engine,
+            step=checkpoint.step if checkpoint else 0,
+            accuracy_threshold=settings.accuracy_threshold,
+            resumed=resumed,
+            output_dir=str(run_dir.path),
+            device=context.placement.device_name,
+            ranks=cluster.size,
+            seed=settings.seed,
+        )
+
+    @property
+    def seconds(self) -> float:
+        """On the clock."""
+        return round(time.time() - self._clock_started, 3)
+
+    def init_starts(self) -> None:
+        self._log.start("init_start")
+
+    def start_clock(self) -> None:
+        self._log.end("init_stop")
+        self._clock_started = self._log.start("run_start") - self._seconds_before
+
+    def begin(self, paths: str, data: Datasets, schedule: Schedule, division: Division) -> None:
+        """The data is accepted, so the run starts to write. `paths` names the step and decoder."""
+        self._has_begun = True
+        # Trained on smaller images, a run scores low at full size until it nears its end.
+        self._watches_curve = data.profile.is_imagenet and self._settings.first_size == 1
+        self._run_dir.drop_torn_lines()
+        self._log_header(data, schedule, division)
+
+        summary = self.summary
+        summary.epochs = int(schedule.epochs_after(summary.step))
+        summary.division = division.name
+        summary.global_batch_size = schedule.global_batch_size
+        summary.classes = data.profile.outputs
+        summary.train_samples = len(data.train)
+        self._save_summary()
+        self._run_dir.write(CONFIG, to_toml(self._settings))
+        self._run_dir.write(SYSTEM, json.dumps(self._system | {"sw_notes": paths}, indent=2) + "\n")
+
+        say = self.terminal.say
+        for line in (paths, *data.train.notes, *data.val.notes):
+            say(line)
+        say(
+            f"Data: {len(data.train):,} training and {len(data.val):,} validation images, "
+            f"{data.profile.outputs:,} classes, {self._settings.image_size} px, "
+            f"global batch {schedule.global_batch_size:,}"
+        )
+        say(division.describe())
+        if step := summary.step:
+            say(f"Resuming after step {step}, at epoch {schedule.epochs_after(step):.2f}")
+
+    def stop_clock(self, reached_target: bool) -> None:
+        if self._clock_stopped:
+            return
+        self._clock_stopped = True
+
+        status = "aborted"
+        if reached_target:  # scoring tools count only `success`
+            status = "resumed" if self.summary.resumed else "success"
+        seconds = round(self._log.end("run_stop", status=status) - self._clock_started, 3)
+        self.summary.seconds = seconds
+        self.summary.seconds_to_target = seconds if reached_target else None
+
+    def block_starts(self, first_epoch: int, last_epoch: int) -> None:
+        epochs = last_epoch - first_epoch + 1
+        self._log.start("block_start", first_epoch_num=first_epoch, epoch_count=epochs)
+
+    def block_done(self, first_epoch: int) -> None:
+        self._log.end("block_stop", first_epoch_num=first_epoch)
+
+    def epoch_starts(self, epoch: int) -> None:
+        self._log.start("epoch_start", epoch_num=epoch)
+
+    def steps_done(self, epoch: int, step: int, lr: float, interval: Interval) -> str:
+        """Returns a note for the progress display."""
+        self.summary.step = step
+        self._metrics("step", epoch, step=step, lr=lr, **dataclasses.asdict(interval))
+        return f"epoch {epoch}  {_describe_speed(interval.loss, interval.images_per_second)}"
+
+    def epoch_done(self, epoch: int, times: EpochTimes) -> None:
+        images_per_second = times.images / times.seconds
+        self._log.end("epoch_stop", epoch_num=epoch)
+        self._log.event("tracked_stats", {"throughput": images_per_second}, step=epoch)
+
+        self._trained_images += times.images
+        self._training_seconds += times.seconds
+        self.summary.epochs = epoch
+        self.summary.images_per_second = self._trained_images / self._training_seconds
+        self._save_summary()
+
+        self.terminal.say(
+            f"Epoch {epoch}: {_describe_speed(times.loss, images_per_second)}  "
+            f"{times.seconds:.1f} s  device idle {times.idle_share:.0%}"
+        )
+        self._metrics(
+            "epoch",
+            epoch,
+            loss=times.loss,
+            images_per_second=images_per_second,
+            idle_share=times.idle_share,
+            input_wait_share=times.input_wait_share,
+            rank_step_seconds=[round(seconds, 6) for seconds in times.rank_step_seconds],
+            straggler=self._straggler(times.rank_step_seconds, times.timings),
+        )
+        if times.input_wait_share > _INPUT_BOUND_FRACTION and not self._has_hinted:
+            self._has_hinted = True
+            self.terminal.say(_INPUT_HINT.format(fraction=times.input_wait_share))
+
+    def evaluation_starts(self, epoch: int) -> None:
+        if not self._clock_stopped:
+            self._log.start("eval_start", epoch_num=epoch)
+
+    def evaluation_done(self, epoch: int, score: Score) -> None:
+        if not self._clock_stopped:
+            self._log.end("eval_stop", epoch_num=epoch)
+            self._log.event("eval_accuracy", score.top1, epoch_num=epoch)
+
+        self.summary.top1 = score.top1
+        self.summary.top5 = score.top5
+        self.summary.eval_samples = score.samples
+        self._metrics("eval", epoch, **score.as_dict())
+        self.terminal.say(f"Epoch {epoch}: {score.describe()}")
+
+        if self._watches_curve and (lag := published.lag(self._settings, epoch, score.top1)):
+            self._watches_curve = False
+            self.terminal.say(lag)
+
+    def saved(self, step: int, pause_seconds: float, write_seconds: float) -> None:
+        times = {"pause_seconds": round(pause_seconds, 3), "write_seconds": round(write_seconds, 3)}
+        self._run_dir.append_metrics(event="checkpoint", seconds=self.seconds, step=step, **times)
+
+    def finish(self, status: Status) -> None:
+        if self._board:
+            self._board.close()
+        self.summary.status = status
+        self._save_summary()
+
+    def failed(self, error: RunError) -> None:
+        if self._has_begun:
+            with suppress(RunError):  # the first failure is the one to report
+                self.stop_clock(reached_target=False)
+            self.summary.status = Status.FAILED
+            self.summary.error = str(error).partition("\n")[0]
+            with suppress(RunError):
+                self._save_summary()
+        self._run_dir.release()
+
+    def _log_header(self, data: Datasets, schedule: Schedule, division: Division) -> None:
+        self._log.publish(self._settings, division.name, caches_dropped(self._cluster.hosts))
+        if self.summary.resumed:
+            step = self.summary.step
+            self._log.event("run_resumed", step)
+            self._run_dir.append_metrics(event="resume", seconds=self.seconds, step=step)
+
+        logged = hyperparameters(self._settings, schedule.batching, schedule.total_steps)
+        logged |= {"train_samples": len(data.train), "eval_samples": len(data.val)}
+        for key, value in logged.items():
+            self._log.event(key, value)
+
+    def _save_summary(self) -> None:
+        """Along the way too, so that a run that is killed leaves a true one."""
+        self._run_dir.write(SUMMARY, json.dumps(self.summary.as_dict(), indent=2) + "\n")
+
+    def _metrics(self, event: str, epoch: int, **values: Any) -> None:
+        row = {"event": event, "seconds": self.seconds, "epoch": epoch, **values}
+        self._run_dir.append_metrics(**row)
+        if self._board:
+            self._board.add(row)
+
+    def _straggler(self, seconds: list[float], timings: int) -> dict[str, Any] | None:
+        cluster = self._cluster
+        rank = seconds.index(max(seconds))
+        usual = statistics.median_low(seconds)
+        ratio = seconds[rank] / usual
+        if ratio < _LAGGING_RATIO or (seconds[rank] - usual) * timings < _JITTER_SECONDS:
+            return None
+        self.terminal.say(f"Straggler: {cluster.name(rank)} takes {ratio:.1f}x as long as is usual")
+        return {"rank": rank, "host": cluster.hosts[rank], "ratio": round(ratio, 2)}
+
+
+def _describe_speed(loss: float | None, images_per_second: float) -> str:
+    shown = "overflowed" if loss is None else f"{loss:.3f}"
+    return f"loss {shown}  {images_per_second:,.1f} images/s"

@@ -1,0 +1,108 @@
+"""What happens when: the step counts, each step's learning rate and image size, and evaluations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..data.pipeline.sampler import Plan, Sampler
+from ..settings.schema import DECAY_POWERS, Batching, TrainSettings
+
+# For each fifth of a run, how far images have grown from their first size to their last.
+_GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
+_SIZE_MULTIPLE = 16
+_LEAST_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps and epochs count from 1, as in NVIDIA's submission."""
+
+    settings: TrainSettings
+    batching: Batching
+    train_samples: int
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batching.global_batch_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The last step is padded, so that an epoch takes every sample once."""
+        return math.ceil(self.train_samples / self.global_batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.last_step_of(self.settings.num_epochs)
+
+    @property
+    def warmup_steps(self) -> float:
+        return self.settings.warmup_epochs * self.steps_per_epoch
+
+    @property
+    def shallow_steps(self) -> int:
+        return math.ceil(self.settings.shallow_share * self.total_steps)
+
+    @property
+    def evaluation_epochs(self) -> range:
+        """The offset counts from 0, so offset 2 of period 4 gives 3, 7, 11..."""
+        period = self.settings.eval_period
+        return range(self.settings.eval_offset % period + 1, self.settings.num_epochs + 1, period)
+
+    def last_step_of(self, epoch: int) -> int:
+        return epoch * self.steps_per_epoch
+
+    def epochs_after(self, steps: int) -> float:
+        return steps / self.steps_per_epoch
+
+    def learning_rate(self, step: int) -> float:
+        """Linear warmup for W of the T steps, then polynomial decay, or drops by a factor.
+
+        lr(t) = end + (peak - end) (1 - (t - W) / (T - W))^power
+        """
+        settings = self.settings
+        if step <= self.warmup_steps:
+            return settings.lr * step / self.warmup_steps
+
+        if power := DECAY_POWERS.get(settings.lr_step_epochs):
+            left = 1 - (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+            return settings.end_lr + (settings.lr - settings.end_lr) * left**power
+
+        drops = sum(step > self.last_step_of(epoch) for epoch in settings.lr_drop_epochs)
+        return settings.lr * settings.lr_factor**drops
+
+    def plans(self, rank: int, steps_done: int = 0) -> Iterator[Plan]:
+        """Every batch that is left of the run, for one rank."""
+        assert self.settings.seed is not None
+        sampler = Sampler(self.train_samples, self.batching.batch_size, rank, self.batching.ranks)
+        micro_batches = self.batching.micro_batches
+        sizes = training_sizes(self.settings)
+
+        for epoch in range(steps_done // self.steps_per_epoch + 1, self.settings.num_epochs + 1):
+            steps_before = self.last_step_of(epoch - 1)
+            skipped = max(steps_done - steps_before, 0)
+            batches = range(skipped * micro_batches, self.steps_per_epoch * micro_batches)
+            plans = sampler.training(self.settings.seed, epoch, batches)
+            for batch, plan in zip(batches, plans, strict=True):
+                part = (steps_before + batch // micro_batches) * len(sizes) // self.total_steps
+                yield replace(plan, image_size=sizes[part])
+
+
+def training_sizes(settings: TrainSettings) -> list[int]:
+    """The size of the training images in each of a run's equal parts."""
+    full = settings.image_size
+
+    def size_at(fraction: float) -> int:
+        if math.isclose(fraction, 1):
+            return full
+        rounded = round(full * fraction / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+        return min(max(rounded, _LEAST_SIZE), full)
+
+    span = settings.last_size - settings.first_size
+    return [size_at(settings.first_size + span * grown) for grown in _GROWTH]
+
+
+def sizes_by_depth(settings: TrainSettings) -> tuple[list[int], list[int]]:
+    """The image sizes that the shallow network meets, and those that the whole one does."""
+    sizes = training_sizes(settings)
+    shallow_parts = settings.shallow_share * len(sizes)
+    return sizes[: math.ceil(shallow_parts)], sizes[math.floor(shallow_parts) :]
