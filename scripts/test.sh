@@ -6,6 +6,8 @@ scripts/setup.sh mxnet torch test
 . scripts/environment.sh
 ruff check .
 ruff format --check --quiet .
-lint-imports --no-cache
+lint-imports --no-cache --no-logo
 mypy
+# Hundreds of processes import these, and PYTHONDONTWRITEBYTECODE would have each compile them.
+python -m compileall -q common tests benchmarks
 pytest "$@"

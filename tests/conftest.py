@@ -10,6 +10,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("mpi"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_index_cache(tmp_path_factory):
     # Keep downloaded models where they are, and rebuilt indexes out of the user's home.

@@ -45,6 +45,7 @@ def run(request, tiny, tmp_path_factory):
     return SimpleNamespace(engine=request.param, folder=folder, done=done)
 
 
+@pytest.mark.mpi
 def test_summary_and_metrics(run):
     summary = json.loads(run.done.stdout)
     assert summary == json.loads((run.folder / "summary.json").read_text())
@@ -58,6 +59,7 @@ def test_summary_and_metrics(run):
     assert "\x1b" not in run.done.stderr
 
 
+@pytest.mark.mpi
 def test_tensorboard_holds_the_metrics(run):
     found = scalars(run.folder / "tensorboard")
     for kind, counter, name in (("step", "step", "loss"), ("eval", "epoch", "top1")):
@@ -65,6 +67,7 @@ def test_tensorboard_holds_the_metrics(run):
         assert found[f"{kind}/{name}"] == expected
 
 
+@pytest.mark.mpi
 def test_log_is_open_and_passes_the_official_checker(run):
     logged = values(run.folder)
     assert (logged["submission_division"], logged["cache_clear"]) == ("open", False)
@@ -72,6 +75,7 @@ def test_log_is_open_and_passes_the_official_checker(run):
     assert_compliant(run.folder)
 
 
+@pytest.mark.mpi
 def test_saved_weights_score_the_same_on_the_other_engine(run, tiny):
     other = {"mxnet": "torch", "torch": "mxnet"}[run.engine]
     words = ["--weights", run.folder / "model.safetensors", "--data-val", tiny / "val"]
@@ -79,6 +83,7 @@ def test_saved_weights_score_the_same_on_the_other_engine(run, tiny):
     assert (score["top1"], score["image_size"]) == (json.loads(run.done.stdout)["top1"], 32)
 
 
+@pytest.mark.mpi
 def test_saved_config_repeats_the_run(run, tmp_path):
     words = ["--config", run.folder / "config.toml"]
     assert launch(ROOT / "train.py", *words, ranks=2, cwd=tmp_path).returncode == 0
@@ -87,6 +92,7 @@ def test_saved_config_repeats_the_run(run, tmp_path):
         assert [r[key] for r in metrics(again, kind)] == [r[key] for r in metrics(run.folder, kind)]
 
 
+@pytest.mark.mpi
 def test_a_run_never_overwrites_another(run, tiny):
     before = {path: path.stat().st_mtime_ns for path in run.folder.iterdir()}
     done = rn50(*small_run(tiny, run.folder))
@@ -94,6 +100,7 @@ def test_a_run_never_overwrites_another(run, tiny):
     assert {path: path.stat().st_mtime_ns for path in run.folder.iterdir()} == before
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     "mistake", ["--num-epoch=3", "--data-val=nowhere", "--mom=1.5", "--global-batch-size=8"]
 )
@@ -107,6 +114,7 @@ def test_a_mistake_is_one_message_before_any_framework_loads(tiny, tmp_path, mis
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.mpi
 def test_refused_data_leaves_the_folder_free(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path / "data")
     shutil.rmtree(tmp_path / "data/val" / CLASSES[1])
@@ -115,6 +123,7 @@ def test_refused_data_leaves_the_folder_free(tiny, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(("split", "engine"), [("train", "mxnet"), ("val", "torch")])
 def test_a_bad_image_stops_every_rank_with_its_name(tiny, tmp_path, split, engine):
     shutil.copytree(tiny, tmp_path / "data")
@@ -183,6 +192,7 @@ def as_imagenet(in_process, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lars", "sgd"])
 def test_a_closed_run_passes_the_official_checker(as_imagenet, optimizer):
     status, folder = as_imagenet("--optimizer", optimizer, accuracies=[0.5, 0.759])
@@ -192,6 +202,7 @@ def test_a_closed_run_passes_the_official_checker(as_imagenet, optimizer):
     assert_compliant(folder)
 
 
+@pytest.mark.slow
 def test_a_closed_run_cannot_succeed_between_its_evaluations(as_imagenet):
     status, folder = as_imagenet(accuracies=[0.5, 0.7, 0.8])
     assert (status, values(folder)["eval_accuracy"]) == (3, 0.7)
@@ -200,6 +211,7 @@ def test_a_closed_run_cannot_succeed_between_its_evaluations(as_imagenet):
     assert (summary["status"], summary["top1"]) == ("target_missed", 0.8)
 
 
+@pytest.mark.slow
 def test_a_slow_input_gets_a_hint(in_process, monkeypatch, capsys):
     read = loader.read_batch
     monkeypatch.setattr(loader, "read_batch", lambda *a: (time.sleep(0.3), read(*a))[1])
@@ -208,6 +220,7 @@ def test_a_slow_input_gets_a_hint(in_process, monkeypatch, capsys):
     assert capsys.readouterr().out.count("Input is the bottleneck") == 1
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_not_blamed_on_the_input(in_process, monkeypatch, capsys):
     from common.engines.torch.step import Step
 
@@ -218,6 +231,7 @@ def test_a_slow_step_is_not_blamed_on_the_input(in_process, monkeypatch, capsys)
     assert "Input is the bottleneck" not in capsys.readouterr().out
 
 
+@pytest.mark.mpi
 def test_a_terminal_gets_a_progress_bar_even_through_mpirun(tiny, tmp_path):
     command = ["mpirun", "-n", "2", sys.executable, "-m", "common", *small_run(tiny, tmp_path)]
     script = "import pty, sys; pty.spawn(sys.argv[1:])"

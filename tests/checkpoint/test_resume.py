@@ -57,6 +57,7 @@ def resumed(tiny, folder, engine, *flags, **options):
     )
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_resuming_mid_epoch_is_bit_identical(runs, tiny, cpu_path, ranks):
     whole, stopped = runs(cpu_path.engine, ranks, cpu_path.wide)
@@ -70,6 +71,7 @@ def test_resuming_mid_epoch_is_bit_identical(runs, tiny, cpu_path, ranks):
     assert checkpoint_steps(stopped) == [6, 9]
 
 
+@pytest.mark.mpi
 def test_resuming_on_the_other_engine_and_rank_count(runs, tiny, engine_name):
     whole, stopped = runs(engine_name, 2)
     other = {"mxnet": "torch", "torch": "mxnet"}[engine_name]
@@ -82,6 +84,7 @@ def test_resuming_on_the_other_engine_and_rank_count(runs, tiny, engine_name):
         assert relative_error(*steps) < 0.01
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, tiny):
     whole, stopped = runs("mxnet", 1)
     os.truncate(stopped / "checkpoints/step-000000005/state.safetensors", 1000)
@@ -93,6 +96,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, tiny):
     np.testing.assert_equal(model(stopped), model(whole))
 
 
+@pytest.mark.slow
 def test_a_resumed_log_cannot_be_scored(runs, tiny):
     _, stopped = runs("mxnet", 1)
     done = resumed(tiny, stopped, "mxnet", "--accuracy-threshold=0", "--lr=0.25")
@@ -104,6 +108,7 @@ def test_a_resumed_log_cannot_be_scored(runs, tiny):
     assert launch("-m", "mlperf_logging.compliance_checker", *words, cwd=stopped).returncode == 1
 
 
+@pytest.mark.slow
 def test_one_line_starts_afresh_and_leaves_a_finished_run_alone(tiny, tmp_path):
     assert "starting afresh" in resumed(tiny, tmp_path, "mxnet").stdout
     assert not summary(tmp_path)["resumed"]
@@ -114,6 +119,7 @@ def test_one_line_starts_afresh_and_leaves_a_finished_run_alone(tiny, tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_extended_only_from_its_checkpoint(runs, tiny):
     whole, _ = runs("mxnet", 1)
     assert resumed(tiny, whole, "mxnet", "--num-epochs=4").returncode == 0
@@ -123,6 +129,7 @@ def test_a_finished_run_is_extended_only_from_its_checkpoint(runs, tiny):
     assert (done.returncode, "model.safetensors but no checkpoint" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     shutil.copytree(ROOT / "tests/stored/checkpoint-1", tmp_path / "checkpoints")
     words = ["--config=demo", "--data-train=sample:val", "--num-epochs=1", "--image-shape=16"]
@@ -131,6 +138,7 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     assert [row["step"] for row in metrics(tmp_path, "step")] == [8]
 
 
+@pytest.mark.slow
 def test_changes_that_the_state_cannot_follow_are_refused(runs, tiny, tmp_path):
     _, stopped = runs("mxnet", 1)
     data = shutil.copytree(tiny, tmp_path / "data")

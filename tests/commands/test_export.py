@@ -11,6 +11,8 @@ from common.checkpoint.format import Checkpoint, save_checkpoint
 from common.model.resnet import Network
 from tests.support import relative_error, rn50, torchvision_resnet50
 
+pytestmark = pytest.mark.slow
+
 PIXELS = np.random.default_rng(0).standard_normal((2, 3, 64, 48), np.float32)
 
 

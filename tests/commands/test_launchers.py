@@ -13,8 +13,9 @@ from common.distributed import affinity
 from common.distributed.gpus import Gpu
 from common.mlperf.log import caches_dropped
 from common.settings import nvidia
-from tests.mlperf.test_scoring import HOSTILE, Page, scalars
-from tests.support import ROOT, rn50, small_run, values, write
+from tests.mlperf.made_up_logs import HOSTILE
+from tests.report.test_report import Page
+from tests.support import ROOT, rn50, scalars, small_run, values, write
 
 
 def script(name, *flags, cwd, **variables):
@@ -28,6 +29,7 @@ def program(path, text):
     return str(path)
 
 
+@pytest.mark.mpi
 def test_a_series_under_mpirun_gives_each_run_a_seed_a_folder_and_a_log(tiny, tmp_path):
     flags = [*small_run(tiny, "")[1:-2], "--num-epochs=1", "--keep-checkpoints=0", "--config=demo"]
     flags += ["--accuracy-threshold=0", "--engine=mxnet", "--decoder=pillow", "--image-shape=16"]

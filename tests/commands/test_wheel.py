@@ -3,9 +3,12 @@ import os
 import shutil
 import zipfile
 
+import pytest
+
 from tests.support import ROOT, launch
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_on_its_sample_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

@@ -212,6 +212,7 @@ def test_dali_accepts_the_gpus_graph(whole_images, monkeypatch):
     assert b"mixed" in graph and b"preallocate_width_hint" in graph
 
 
+@pytest.mark.slow
 def test_a_machine_whose_gpu_cannot_decode_uses_its_cpu():
     said, way = [], DecoderConfig("dali", SIZE, 4, 2, gpu=63, depth=2)
     assert prove_decoder(way, SelfTest(Cluster(), "no such GPU", said.append)) == way.on_cpu

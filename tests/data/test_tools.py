@@ -139,6 +139,7 @@ def test_a_bad_image_stops_packing_and_leaves_nothing(tmp_path):
     assert "b/bad.jpg: it is not an image" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, ending):
     source = write(tmp_path / "large.jpg", encode(picture(0, 1000, 1000)))
@@ -159,6 +160,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, ending)
     assert not (out / "x.rec.partial").exists()
 
 
+@pytest.mark.slow
 def test_verify_counts_classes_and_names_every_bad_record(tiny, tmp_path):
     rec = tmp_path / "train.rec"
     rn50("prepare", tiny / "train", rec)
@@ -194,6 +196,7 @@ def test_counts_are_compared_with_imagenets():
     assert compare_with_imagenet(dict.fromkeys("abcdefghij", 946)) is None
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(("decoder", "ranks"), [("dali", 2), ("pillow", 1)])
 def test_bench_input_reports_rates(decoder, ranks):
     words = ["--config", "demo", "--seconds", 0.2, "--decoder", decoder, "--json"]

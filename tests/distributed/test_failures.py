@@ -19,6 +19,8 @@ from tests.support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 HOST = socket.gethostname()
 
 
@@ -33,6 +35,7 @@ def broken_run(tiny, folder, engine, faults, *flags):
     return done
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -48,11 +51,13 @@ def test_a_fault_ends_the_job_with_one_message(tiny, tmp_path, engine_name, faul
     assert message in summary(tmp_path)["error"]
 
 
+@pytest.mark.mpi
 def test_a_killed_rank_ends_the_job(tiny, tmp_path, engine_name):
     done = broken_run(tiny, tmp_path, engine_name, "1:6:kill")
     assert "signal 9" in done.stdout + done.stderr
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("engine", "fault", "message"),
     [
@@ -67,12 +72,14 @@ def test_other_faults_are_named_once(tiny, tmp_path, engine, fault, message):
     assert message in done.stderr
 
 
+@pytest.mark.mpi
 def test_a_dead_disk_is_a_stall_even_in_the_first_steps(tiny, tmp_path):
     done = shallow_run(tiny, tmp_path, "--timeout-seconds=3", faults="1:1:starve", ranks=2)
     assert done.returncode == 1
     assert f"rank 1 on {HOST} last at the input of step" in done.stderr
 
 
+@pytest.mark.mpi
 def test_a_long_first_step_is_not_a_stall_and_a_slow_rank_is_named(tiny, tmp_path, engine_name):
     flags = ["--engine", engine_name, "--timeout-seconds=3", "--num-epochs=5"]
     done = shallow_run(tiny, tmp_path, *flags, faults="1:2:dawdle 1:3:lag", ranks=2)
@@ -94,6 +101,7 @@ def test_a_failed_write_ends_the_job_and_keeps_earlier_checkpoints(tiny, tmp_pat
     assert checkpoint_steps(tmp_path) == [2]
 
 
+@pytest.mark.mpi
 def test_random_kills_all_resume(tmp_path, engine_name):
     words = ["--engine", engine_name, "--kills=3", "--shallow", "--folder", tmp_path]
     done = launch("-m", "benchmarks.kills", *words, env=os.environ | {"WIDE": "1"})
@@ -111,6 +119,7 @@ sys.exit(main(["doctor", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.mpi
 def test_doctor_passes_a_sound_job():
     done = launch("-c", DOCTOR, "--json", ranks=2)
     report = json.loads(done.stdout)
@@ -119,6 +128,7 @@ def test_doctor_passes_a_sound_job():
     assert (done.returncode, report["faults"]) == (0, [])
 
 
+@pytest.mark.mpi
 def test_doctor_fails_more_ranks_than_cpus():
     one_cpu = {min(os.sched_getaffinity(0))}
     done = launch("-c", DOCTOR, ranks=2, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))

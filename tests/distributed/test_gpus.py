@@ -41,6 +41,7 @@ def with_library(folder, name, source="", status=0):
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
+@pytest.mark.mpi
 def test_a_driver_that_does_not_start_is_a_fault_and_not_a_cpu_run(tiny, tmp_path):
     env = with_library(tmp_path, "libcuda.so.1", BROKEN_DRIVER, 802)
     words = [word for word in small_run(tiny, tmp_path / "run") if word not in ("--device", "cpu")]

@@ -40,6 +40,7 @@ def two_ranks(request, tmp_path_factory):
     return Ranks(request.param, folder)
 
 
+@pytest.mark.mpi
 def test_ranks_apply_the_mean_of_their_gradients(two_ranks):
     alone = []
     for rank in (0, 1):
@@ -54,6 +55,7 @@ def test_ranks_apply_the_mean_of_their_gradients(two_ranks):
         assert relative_error(together[tensor] - start[tensor], mean) < 1e-3, tensor
 
 
+@pytest.mark.mpi
 def test_ranks_end_with_identical_weights_and_averaged_statistics(two_ranks):
     last, averaged = two_ranks.saved("last"), two_ranks.saved("averaged")
     np.testing.assert_equal(*averaged)
@@ -65,6 +67,7 @@ def test_ranks_end_with_identical_weights_and_averaged_statistics(two_ranks):
         np.testing.assert_allclose(averaged[0][tensor], mean, rtol=1e-6)
 
 
+@pytest.mark.mpi
 def test_overflow_on_one_rank_skips_the_step_on_all(engine_name, tmp_path):
     done = launch("-m", "tests.ranks", "overflow", engine_name, tmp_path, ranks=2)
     assert done.returncode == 0, done.stderr
@@ -74,6 +77,7 @@ def test_overflow_on_one_rank_skips_the_step_on_all(engine_name, tmp_path):
             assert (state[tensor] == value).all()
 
 
+@pytest.mark.mpi
 def test_evaluation_counts_are_exact_on_four_ranks(engine_name, tmp_path):
     # Plain colours come through any crop unchanged, so the expected answers need no pipeline.
     colours = np.random.default_rng(0).integers(0, 256, (26, 3), np.uint8)
@@ -104,6 +108,7 @@ def test_ties_and_nans_are_not_counted_as_correct():
     assert count_correct(logits, np.array([5, 7, 0, -1])) == (0, 0, 3)
 
 
+@pytest.mark.mpi
 def test_a_bn_group_trains_as_one_batch_and_bound_ranks_share_no_core(tmp_path):
     done = launch("-m", "tests.ranks", "sync_batch_norm", "torch", tmp_path, ranks=2)
     assert done.returncode == 0, done.stderr
@@ -116,6 +121,7 @@ def test_a_bn_group_trains_as_one_batch_and_bound_ranks_share_no_core(tmp_path):
         assert not set(ranks[0]["cpus"]) & set(ranks[1]["cpus"])
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("part", ["step", "allreduce"])
 def test_bench_gives_a_rate_and_a_trace(engine_name, part, tmp_path):
     flags = ["--engine", engine_name, "--device=cpu", "--dtype=float32", "--fused=false"]

@@ -61,6 +61,7 @@ def run_kernel(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
 def test_an_emptied_file_is_compiled_again(run_kernel, tmp_path, pattern):
     assert run_kernel(1) == "1 compiled"
@@ -69,11 +70,13 @@ def test_an_emptied_file_is_compiled_again(run_kernel, tmp_path, pattern):
     assert [run_kernel(1), run_kernel(1)] == ["1 compiled", "1 cached"]
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_never_serves_stale_kernels(run_kernel, tmp_path):
     unwritable = write(tmp_path / "a file", "") / "cache"
     assert [run_kernel(n, unwritable) for n in (1, 2)] == ["1 compiled", "2 compiled"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_stops_nothing(run_kernel):
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -83,6 +86,7 @@ def test_a_disk_that_fills_up_stops_nothing(run_kernel):
     assert run_kernel(1) == "1 compiled"
 
 
+@pytest.mark.slow
 def test_tritons_cache_may_be_damaged_or_unwritable(tmp_path):
     def cubin_bytes(folder):
         env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}

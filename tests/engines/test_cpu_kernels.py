@@ -13,6 +13,8 @@ from common.engines.torch.cpu_kernels.trunk import OneDnnConvolutions, as_array,
 from common.model.resnet import BN_EPSILON, PIXEL_MEAN, PIXEL_STD, ConvNorm
 from tests.support import WIDE, make_engine, random_batch, relative_error
 
+pytestmark = pytest.mark.slow
+
 # One rounding to bf16 is at most 2**-9, and oneDNN's results may have had two.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES)

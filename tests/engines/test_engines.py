@@ -151,6 +151,7 @@ def test_gpu_symbol_is_fp16_and_transposes_only_its_pixels():
         assert types[name] == (np.float16 if len(shape) > 1 else np.float32)
 
 
+@pytest.mark.slow
 def test_compiled_step_has_no_graph_break_and_is_the_eager_step(monkeypatch):
     import torch
 

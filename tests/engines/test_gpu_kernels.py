@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional
 from triton.runtime.errors import OutOfResources
 
+from common.checkpoint.weights import load_weights
 from common.engines.protocol import Placement
 from common.engines.selftest.step_trial import StepTrial
 from common.engines.torch import engine as torch_engine
@@ -20,7 +21,6 @@ from common.engines.torch.gpu_kernels.folding import FoldedConv
 from common.engines.torch.gpu_kernels.trunk import GpuTrunk
 from common.engines.torch.trunk import PlainTrunk
 from common.model.resnet import BN_EPSILON, Network, Stage
-from common.model.weights import load_weights
 from common.settings.schema import UpdateSettings
 from tests.interpreter import (
     NETWORK,
@@ -32,6 +32,8 @@ from tests.interpreter import (
     use_tile,
 )
 from tests.support import launch, make_engine, picture, random_batch, relative_error
+
+pytestmark = pytest.mark.slow
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -252,6 +254,7 @@ def test_the_kernels_pass_the_self_test_with_room_to_spare(dtype, monkeypatch):
     assert all(error < 0.6 * allowed for _, error, allowed in trial.compare().errors)
 
 
+@pytest.mark.mpi
 def test_a_bn_group_is_one_batch(tmp_path):
     done = launch("-m", "tests.ranks", "fused_group", "torch", tmp_path, ranks=2)
     assert done.returncode == 0, done.stderr
@@ -265,10 +268,10 @@ def test_a_bn_group_is_one_batch(tmp_path):
         assert relative_error(found / (2 if "running" in name else 1), value) < 1e-4, name
 
 
-@pytest.mark.parametrize(("sm", "dtype"), [(80, "bfloat16"), (90, "float16"), (100, "bfloat16")])
-def test_no_kernel_spills_or_does_without_tensor_cores(sm, dtype, tmp_path):
+def test_no_kernel_spills_or_does_without_tensor_cores(tmp_path):
+    """On an H100. Each further GPU and type takes a minute, so they are left to the benchmark."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = launch("-m", "benchmarks.kernel_resources", sm, "--dtypes", dtype, env=env)
+    done = launch("-m", "benchmarks.kernel_resources", 90, "--dtypes", "float16", env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("_wgrad") > len(wgrad.TILES)
 

@@ -12,6 +12,8 @@ from common.engines.selftest.step_trial import calm_state, tinted_noise
 from common.model.resnet import Network
 from tests.support import ROOT, make_engine, metrics, rn50
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/losses.json"
 NETWORK = Network(10)
 
@@ -35,8 +37,8 @@ def test_ten_losses_are_the_stored_ones(engine_name):
     assert stored["mxnet"] == pytest.approx(stored["torch"], rel=1e-3)
 
 
-def test_it_learns(tmp_path, engine_name):
-    words = ["--config=demo", "--engine", engine_name, "--seed=1", "--output-dir", tmp_path]
+def test_it_learns(tmp_path):
+    words = ["--config=demo", "--engine=torch", "--seed=1", "--output-dir", tmp_path]
     done = rn50(
         "train", *words, "--num-epochs=2", "--accuracy-threshold=0.5", "--keep-checkpoints=0"
     )

@@ -38,6 +38,7 @@ def plain_weights(tiny, tmp_path_factory):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.mpi
 def test_sound_kernels_are_taken_and_named(tiny, tmp_path, plain_weights):
     done = planted_run("none", tiny, tmp_path)
     assert done.returncode == 0 and "dropped" not in done.stderr
@@ -49,6 +50,7 @@ def test_sound_kernels_are_taken_and_named(tiny, tmp_path, plain_weights):
     assert (weights["conv1.weight"] != plain_weights["conv1.weight"]).any()
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -70,6 +72,7 @@ def test_a_fault_on_one_rank_sends_both_down_the_plain_path(
     np.testing.assert_equal(load_file(tmp_path / "model.safetensors"), plain_weights)
 
 
+@pytest.mark.mpi
 def test_a_path_that_a_flag_asks_for_fails_the_run(tiny, tmp_path):
     done = planted_run("wrong", tiny, tmp_path / "run", "--fused")
     assert done.returncode == 1
@@ -121,12 +124,14 @@ def bench(tmp_path):
     return Bench(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_fastest_wins_and_a_tie_goes_to_the_first(bench):
     assert bench.choose(bench.rung(a=1.02), bench.rung(b=1.0), bench.rung(c=1.0)) == "a"
     assert bench.choose(bench.rung(a=1.02), bench.rung(d=0.5), bench.rung(c=1.0)) == "d"
     assert bench.said[-1] == "Self-test: d is 2.04x as fast as a"
 
 
+@pytest.mark.slow
 def test_a_slow_compiler_is_tried_only_when_it_could_win(bench):
     compiled, eager = bench.rung(300, compiled=0.8), bench.rung(eager=1.0)
     assert bench.choose(bench.rung(graph="broken", fused=0.5), compiled, eager) == "fused"
@@ -134,6 +139,7 @@ def test_a_slow_compiler_is_tried_only_when_it_could_win(bench):
     assert bench.choose(bench.rung(slow=1.5), compiled, eager) == "compiled"
 
 
+@pytest.mark.slow
 def test_a_short_run_takes_only_what_is_already_proven(bench):
     rungs = bench.rung(80, compiled=0.5), bench.rung(eager=1.0)
     assert bench.choose(*rungs, repeats=70) == "eager" and "too short" in bench.said[-1]
@@ -146,6 +152,7 @@ def test_with_nothing_to_choose_from_nothing_is_tried(bench):
     assert (bench.choose(bench.rung(only=1.0)), bench.tried) == ("only", [])
 
 
+@pytest.mark.slow
 def test_a_verdict_holds_for_its_machine_and_source_alone(bench, monkeypatch):
     rung = bench.rung(first=1.0, spare=1.0)
     for machine in ("one", "one", "other"):
@@ -155,6 +162,7 @@ def test_a_verdict_holds_for_its_machine_and_source_alone(bench, monkeypatch):
     assert len(bench.tried) == 3
 
 
+@pytest.mark.slow
 def test_a_failure_is_kept_for_a_day_unless_its_cause_lay_outside(bench, monkeypatch):
     rungs = bench.rung(bug="bad", full="CUDA out of memory", shot="killed"), bench.rung(plain=1.0)
     assert [bench.choose(*rungs) for _ in range(2)] == ["plain"] * 2
@@ -167,6 +175,7 @@ def test_a_failure_is_kept_for_a_day_unless_its_cause_lay_outside(bench, monkeyp
     assert bench.tried.count("bug") == 2
 
 
+@pytest.mark.slow
 def test_a_broken_installation_gets_one_message_and_no_verdict(bench):
     broken = InputError("the engine does not load")
     for _ in range(2):
@@ -176,6 +185,7 @@ def test_a_broken_installation_gets_one_message_and_no_verdict(bench):
     assert not any("dropped" in line for line in bench.said)
 
 
+@pytest.mark.slow
 def test_a_cached_verdict_starts_no_process(monkeypatch):
     settings = StepSettings(engine="torch", device="cpu", image_shape="16", dtype="float32")
     context, network = RunContext.check(settings, Cluster(), []), Network(2, (Stage(64, 1, 1),))

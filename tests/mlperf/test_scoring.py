@@ -20,6 +20,7 @@ def score(folder):
     return scoring.score(read_logs([folder]), "4.0.0")
 
 
+@pytest.mark.slow
 def test_a_package_passes_the_checkers_and_scores_as_the_summarizer_does(tmp_path):
     runs = write_set(tmp_path / "runs", [13, 11, 12, 15, 10], missed=[4], platform=HOSTILE)
     before = {path: path.read_bytes() for path in runs.iterdir()}
@@ -44,6 +45,7 @@ def test_a_package_passes_the_checkers_and_scores_as_the_summarizer_does(tmp_pat
     assert (again.returncode, "exists already" in again.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_an_error_that_only_the_package_checker_finds_fails_the_package(tmp_path):
     runs = write_set(tmp_path / "runs", [13, 11, 12, 15, 10])
     system = write(tmp_path / "system.json", '\ufeff{"status": "in my shed"}')
@@ -115,6 +117,7 @@ def test_no_cut_makes_a_log_converge_or_crash(tmp_path_factory, length):
         assert str(path) in str(error)
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_any_name_makes_one_plain_folder(name):
     folder = folder_name(name)

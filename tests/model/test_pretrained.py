@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from huggingface_hub import hf_hub_download
 
+from common.checkpoint.weights import load_weights
 from common.errors import InputError
-from common.model.weights import load_weights
 from tests.support import (
     encode,
     make_engine,
@@ -20,6 +20,8 @@ from tests.support import (
     torchvision_resnet50,
     write,
 )
+
+pytestmark = pytest.mark.slow
 
 LOGIT_TOLERANCE = 1e-3  # fp32 against fp64, on logits of about 10
 

@@ -25,6 +25,7 @@ class Page(html.parser.HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.slow
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     runs = write_set(tmp_path / "runs", [14, 28], platform=HOSTILE)
     (runs / "result_1.txt").rename(runs / "result_<img src=x>.txt")

@@ -130,6 +130,7 @@ def test_other_mathematics_is_refused_with_the_reason(change, reason):
     assert (done.returncode, reason in done.stderr) == (2, True), done.stderr
 
 
+@pytest.mark.slow
 def test_a_dry_run_reads_the_data_that_is_there_and_writes_nothing(tiny, tmp_path):
     words = ["-m", "common", *small_run(tiny, tmp_path / "run"), "--dry-run", "--json"]
     assert json.loads(launch(*words).stdout)["steps_per_epoch"] == 3

@@ -53,6 +53,7 @@ def test_the_shallow_network_computes_what_the_whole_one_does(engine_name):
     assert growing.take_totals().samples == 24
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("flags", "ranks", "stop"),
     [
