@@ -32,6 +32,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rn50")
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def visible_entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Its folders and its files, each in sorted order."""
+    with reading(folder), os.scandir(folder) as found:
+        entries = sorted((each.name, each.is_dir()) for each in found if not is_hidden(each.name))
+    folders = [folder / name for name, is_folder in entries if is_folder]
+    return folders, [folder / name for name, is_folder in entries if not is_folder]
+
+
 def refuse_above(path: Path, limit_bytes: int) -> None:
     if path.stat().st_size > limit_bytes:
         raise InputError(f"{path} is larger than the limit of {limit_bytes:,} bytes")

@@ -23,11 +23,10 @@ from .data.dataset import Dataset
 from .data.pipeline.decoding import Decoder
 from .data.pipeline.loader import Loader
 from .distributed.watchdog import Watchdog
-from .engines.protocol import Engine
-from .errors import InputError
+from .errors import InputError, diverged
 from .files import write_whole
 from .mlperf.rules import Division
-from .model.resnet import Network
+from .model.resnet import Network, is_finite
 from .model.weights import Weights, to_safetensors
 from .run_dir import CHECKPOINTS, MODEL, RunDir, Status, Summary
 from .settings.schema import TrainSettings
@@ -73,10 +72,11 @@ def fit(
     watchdog.heartbeat("opening the data", long_timeout=True)
     data = cluster.from_root(partial(Datasets.open, settings, checkpoint, terminal.say))
 
-    # The data fixes the network's outputs, the schedule and the division.
+    # The data fixes the network's outputs, the division and the schedule.
     network = Network(data.profile.outputs)
-    schedule = Schedule(settings, context.batching, len(data.train))
-    division = Division.decide(settings, schedule.global_batch_size, data.profile, resumed)
+    division = Division.decide(settings, context.batching.global_batch_size, data.profile, resumed)
+    refits_bn_stats = not division.keeps_the_method
+    schedule = Schedule(settings, context.batching, len(data.train), refits_bn_stats)
     with cluster.sync_errors():
         if steps_done > schedule.total_steps:
             raise InputError(f"cannot resume: the run is past --num-epochs {settings.num_epochs}")
@@ -104,7 +104,7 @@ def fit(
         # Train and evaluate until the target or the last epoch, where the clock stops.
         with cluster.sync_errors():
             recorder.begin(context.describe(engine, train_decoder), data, schedule, division)
-        status = Loop(
+        loop = Loop(
             schedule=schedule,
             division=division,
             cluster=cluster,
@@ -117,14 +117,15 @@ def fit(
             recorder=recorder,
             watchdog=watchdog,
             step=steps_done,
-        ).run()
+        )
+        status = loop.run()
 
         # Untimed again: the last checkpoint, the model and the summary.
         watchdog.heartbeat("saving", long_timeout=True)
         checkpoints.wait()
         with cluster.sync_errors():
             if cluster.is_root and status is not Status.STOPPED:
-                _save_model(run_dir, engine, network, data.train, settings.image_size)
+                _save_model(run_dir, loop, data.train)
             recorder.finish(status)
     return recorder.summary
 
@@ -153,10 +154,10 @@ def _warm_up(
     return engines if settings.num_classes else None
 
 
-def _save_model(
-    run_dir: RunDir, engine: Engine, network: Network, train: Dataset, image_size: int
-) -> None:
-    weights = Weights(
-        engine.state(network.tensors), train.class_count, image_size, train.class_names
-    )
+def _save_model(run_dir: RunDir, loop: Loop, train: Dataset) -> None:
+    state = loop.engine.state(loop.network.tensors)
+    if not is_finite(state):
+        raise diverged(loop.step)
+    image_size = loop.schedule.settings.image_size
+    weights = Weights(state, train.class_count, image_size, train.class_names)
     write_whole(run_dir.path / MODEL, to_safetensors(weights))

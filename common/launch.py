@@ -10,12 +10,12 @@ from . import cli
 from .distributed.cluster import launched_rank
 from .distributed.gpus import visible_gpus
 from .errors import InputError
-from .settings import nvidia
+from .settings import nvidia, sourced
 from .settings.presets import BY_GPU_COUNT
-from .terminal import complain
+from .terminal import complain, warn
 
 _TRAIN = Path(__file__).parent.parent / "train.py"
-_MAX_RANKS = 1 << 20
+_DEFAULT_DATA = Path("/data")
 # Open MPI passes no variable to another host unless told to.
 _FORWARDED = ("NCCL_", "HOROVOD_", "MXNET_", "TORCH", "GLOO_", "UCX_", "RN50_", "LD_LIBRARY_PATH")
 
@@ -39,30 +39,37 @@ def main(argv: list[str]) -> int:
 def layout(environment: Mapping[str, str]) -> tuple[int, list[str]]:
     """How many ranks to start, and on which hosts. No host means this one."""
     hosts = environment.get("HOSTS", "").replace(",", " ").split()
-    nodes = _count(environment, "DGXNNODES") or len(hosts) or 1
-    if ranks := _count(environment, "RANKS"):
+    nodes = sourced.nodes(environment) or len(hosts) or 1
+    if ranks := sourced.count(environment, "RANKS"):
         return ranks, hosts
-    return nodes * (_count(environment, "DGXNGPU") or len(visible_gpus()) or 1), hosts
+    return nodes * (sourced.gpus_per_node(environment) or len(visible_gpus()) or 1), hosts
 
 
 def train_flags(environment: Mapping[str, str], argv: list[str]) -> list[str]:
-    own_config = any(word.partition("=")[0] == "--config" for word in argv)
-    batch_size = _count(environment, "BATCHSIZE")
+    typed = {word.partition("=")[0] for word in argv}
+    own_config = "--config" in typed
+    batch_size = sourced.count(environment, "BATCHSIZE")
+    if not own_config and "--help" not in typed:
+        sourced.refuse_partial(environment, bool(typed & {"--batch-size", "--global-batch-size"}))
+
     flags = nvidia.flags_from(environment, with_defaults=bool(batch_size) and not own_config)
     if not batch_size and not own_config:
         flags["--config"] = BY_GPU_COUNT
+        if not launched_rank():
+            warn(f"No config is exported, so a preset runs; to follow one: {sourced.EXPORT_REMEDY}")
 
-    if batch_size and (gpus := _count(environment, "DGXNGPU")):
-        # The config's global batch holds on however many ranks really start.
-        total = batch_size * gpus * (_count(environment, "DGXNNODES") or 1)
-        del flags["--batch-size"]
-        flags["--max-batch-size"] = str(batch_size)
-        if not any(word.partition("=")[0] == "--batch-size" for word in argv):
-            flags["--global-batch-size"] = str(total)
+    # The config's global batch holds on however many ranks really start.
+    gpus = sourced.gpus_per_node(environment) * (sourced.nodes(environment) or 1)
+    if batch_size and (gpus or "--global-batch-size" in typed):
+        flags["--max-batch-size"] = flags.pop("--batch-size")
+        if gpus and "--batch-size" not in typed:
+            flags["--global-batch-size"] = str(batch_size * gpus)
 
-    if (data := environment.get("DATADIR", "").strip()) or not own_config:
+    data = environment.get("DATADIR", "").strip()
+    plans_without_data = "--dry-run" in typed and not (_DEFAULT_DATA / "train.rec").exists()
+    if data or not (own_config or plans_without_data):
         for split in ("train", "val"):
-            flags[f"--data-{split}"] = f"{data or '/data'}/{split}.rec"
+            flags[f"--data-{split}"] = f"{data or _DEFAULT_DATA}/{split}.rec"
     return ["--bind", *(f"{name}={value}" for name, value in flags.items())]
 
 
@@ -71,8 +78,8 @@ def mpirun_command(
 ) -> list[str]:
     """Only options that MPICH and Open MPI share. Each rank binds itself."""
     command = ["mpirun", "-n", str(ranks), "--bind-to", "none"]
-    if not hosts and _count(environment, "DGXNNODES") > 1 and not _count(environment, "RANKS"):
-        raise InputError("DGXNNODES is above 1: list the nodes in HOSTS, or use scripts/run.sub")
+    if not hosts and sourced.nodes(environment) > 1 and not sourced.count(environment, "RANKS"):
+        raise InputError("the config has several nodes: list them in HOSTS, or use scripts/run.sub")
     if hosts:
         if ranks % len(hosts):
             raise InputError(f"{ranks} ranks do not divide among the {len(hosts)} nodes in HOSTS")
@@ -82,14 +89,6 @@ def mpirun_command(
         f"{name}={value}" for name, value in environment.items() if name.startswith(_FORWARDED)
     ]
     return [*command, "env", *shared, sys.executable, str(_TRAIN), *argv]
-
-
-def _count(environment: Mapping[str, str], name: str) -> int:
-    """0 if unset."""
-    text = environment.get(name, "").strip()
-    if text and not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _MAX_RANKS):
-        raise InputError(f"{name} must be a whole number from 1 to {_MAX_RANKS:,}, not {text!r}")
-    return int(text or 0)
 
 
 if __name__ == "__main__":

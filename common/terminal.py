@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 import psutil
 from rich.console import Console
@@ -32,7 +32,7 @@ class Terminal:
 
     def say(self, message: str) -> None:
         if self._speaks:
-            print(printable(message), flush=True)
+            _write(printable(message), sys.stdout)
 
     def note(self, message: str) -> None:
         """About how the run is set up, and not about its results."""
@@ -42,7 +42,7 @@ class Terminal:
     def result(self, values: dict[str, Any], line: str) -> None:
         self.say(line)
         if self._speaks and self._json_out:
-            print(json.dumps(values), file=self._json_out, flush=True)
+            _write(json.dumps(values), self._json_out)
 
     @contextmanager
     def progress(self, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
@@ -85,11 +85,20 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     """From any rank."""
-    print(printable(message), file=sys.stderr, flush=True)
+    _write(printable(message), sys.stderr)
 
 
 def complain(message: str) -> None:
     warn(f"rn50: error: {message}")
+
+
+def _write(line: str, stream: TextIO) -> None:
+    """A reader that has gone, as `head` does, is no reason to lose a run."""
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _reaches_terminal(descriptor: int) -> bool:

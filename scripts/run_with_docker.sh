@@ -11,7 +11,7 @@ set -euo pipefail
 passed='^(BATCHSIZE|BN_GROUP|KVSTORE|LABELSMOOTHING|LARSETA|LR|LRSCHED|MOM|NETWORK|NODALI|OPTIMIZER'
 passed+='|PROFILE|RANKS|SEED|SYNTH_DATA|WD|NUM(EPOCHS|EXAMPLES|VALEXAMPLES)|RN50_CACHES_DROPPED'
 passed+='|WARMUP_EPOCHS|INPUT_BATCH_MULTIPLIER|E2E_CUDA_GRAPHS|USE_NVSHMEM|SUSTAINED_TRAINING_TIME'
-passed+='|(DALI_|DGX|EVAL_|HOROVOD_|MLPERF_|MXNET_|NCCL_).*)$'
+passed+='|[A-Z0-9]*(NGPU|NNODES)|(DALI_|DGX|EVAL_|HOROVOD_|MLPERF_|MXNET_|NCCL_|NHWC_).*)$'
 
 # In --mount, a path with a comma or a quote needs the quoting of CSV.
 bind() { printf -- '--mount=type=bind,"source=%s",target=%s' "${1//\"/\"\"}" "$2"; }

@@ -41,5 +41,5 @@ def tiny(tmp_path_factory):
     """Three classes of coloured images: 21 for training and 6 for validation."""
     root = tmp_path_factory.mktemp("tiny")
     write_class_folders(root / "train", 7)
-    write_class_folders(root / "val", 2)
+    write_class_folders(root / "val", 2, first_seed=100)
     return root

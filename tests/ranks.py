@@ -12,7 +12,8 @@ import numpy as np
 from common.data.pipeline.pillow_decoder import PillowDecoder
 from common.distributed.affinity import bind
 from common.distributed.cluster import Cluster
-from common.training.evaluation import Evaluator, average_bn_stats
+from common.training.bn_stats import average_bn_stats
+from common.training.evaluation import Evaluator
 from tests.support import SHALLOW, WIDE, load, make_engine, random_batch
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +63,9 @@ def schedule_of(*words, samples, ranks=1):
 
 
 def plan(preset, ranks):
-    settings = parse("--config", preset, "--data-train=absent", "--data-val=absent")
+    settings = parse(
+        "--config", preset, f"--data-train={dry_run.NO_DATA}", f"--data-val={dry_run.NO_DATA}"
+    )
     return dry_run.plan(settings.fitted(ranks), ranks)[0]
 
 
@@ -111,11 +114,11 @@ def write(path, content):
     return path
 
 
-def write_class_folders(root, count, classes=CLASSES):
+def write_class_folders(root, count, classes=CLASSES, first_seed=0):
     for label, name in enumerate(classes):
         for index in range(count):
             tint = Image.new("RGB", (64, 48), tuple(255 * (2 - c == label % 3) for c in range(3)))
-            image = Image.blend(picture(label * count + index), tint, 0.7)
+            image = Image.blend(picture(first_seed + label * count + index), tint, 0.7)
             write(root / name / f"{name}_{index}.jpg", encode(image))
     return root
 
@@ -129,6 +132,23 @@ def write_with_mxnet(path, records):
         writer.write_idx(number, recordio.pack(recordio.IRHeader(0, label, number, 0), content))
     writer.close()
     return path
+
+
+def tar_of(members, mode="w"):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as tar:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def folders(root, *names):
+    """Files that hold their own names, which is enough for all but decoding."""
+    for name in names:
+        write(root / name, name)
+    return root
 
 
 def load(path, **companions):

@@ -3,17 +3,28 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from safetensors.numpy import load_file
+from torch.nn.functional import conv2d
 
 from common import fit
+from common.checkpoint.format import list_checkpoints, load_checkpoint
 from common.cli import main
+from common.data import imagenet
 from common.data.pipeline import loader
+from common.data.pipeline.batches import read_batch
+from common.data.pipeline.pillow_decoder import PillowDecoder
+from common.data.pipeline.sampler import Sampler
 from common.mlperf import rules
-from common.training import datasets
+from common.model.resnet import PIXEL_MEAN, PIXEL_STD
+from common.training import datasets, loop
 from common.training.evaluation import Evaluator, Score
 from common.training.recorder import Recorder
 from tests.support import (
@@ -22,7 +33,9 @@ from tests.support import (
     SHALLOW,
     events,
     launch,
+    load,
     metrics,
+    relative_error,
     rn50,
     scalars,
     small_run,
@@ -174,8 +187,12 @@ def test_warm_up_precedes_the_clock_and_data_follows_it(in_process, monkeypatch)
     assert order == ["warm_up", "start_clock", "open_dataset", "open_dataset"]
 
 
-def test_divergence_fails_and_saves_no_model(in_process, capsys):
-    status, folder = in_process("--optimizer", "sgd", "--lr", 1e30)
+@pytest.mark.parametrize(
+    "only_its_last_step",
+    [[], ["--num-epochs=1", "--global-batch-size=21", "--keep-checkpoints=0", "--lr=1e38"]],
+)
+def test_divergence_fails_and_saves_no_model(in_process, capsys, only_its_last_step):
+    status, folder = in_process("--optimizer", "sgd", "--lr", 1e30, *only_its_last_step)
     assert (status, (folder / "model.safetensors").exists()) == (1, False)
     assert "diverged" in capsys.readouterr().err
     assert events(folder)[-1]["metadata"]["status"] == "aborted"
@@ -185,7 +202,8 @@ def test_divergence_fails_and_saves_no_model(in_process, capsys):
 def as_imagenet(in_process, monkeypatch):
     """The closed recipe, with the tiny set standing in for ImageNet."""
     monkeypatch.setattr(rules, "IMAGENET_SAMPLES", (21, 6))
-    monkeypatch.setattr(rules.classes, "IMAGENET_CLASSES", 3)
+    monkeypatch.setattr(imagenet, "CLASSES", 3)
+    monkeypatch.setattr(imagenet, "looks_resized", lambda data: False)
     recipe = ["--config=imagenet-8xh100", "--image-shape=224", "--num-classes=3", "--num-epochs=8"]
     return lambda *flags, **options: in_process(
         *recipe, "--global-batch-size=21", *flags, **options
@@ -212,6 +230,46 @@ def test_a_closed_run_cannot_succeed_between_its_evaluations(as_imagenet):
 
 
 @pytest.mark.slow
+def test_a_closed_run_keeps_its_running_statistics(as_imagenet, monkeypatch):
+    monkeypatch.setattr(loop, "refit_bn_stats", lambda *_: pytest.fail("refitted"))
+    assert as_imagenet(accuracies=[0.759])[0] == 0
+
+
+def test_a_short_run_saves_statistics_that_fit_its_weights(in_process, tiny):
+    """The stem's, for one batch that holds every image whole, are known from its convolution."""
+    whole_images = ["--global-batch-size=21", "--min-random-area=1", "--num-epochs=1"]
+    _, folder = in_process(*whole_images, "--decoder=pillow", "--seed=1")
+    model = load_file(folder / "model.safetensors")
+    saved = load_checkpoint(list_checkpoints(folder / "checkpoints")[-1]).state
+
+    data = load(tiny / "train")
+    batch = read_batch(data, next(Sampler(21, 21).training(1, 0, [0])), (1, 1))
+    pixels = (PillowDecoder(32, 1).submit(batch)() - np.float32(PIXEL_MEAN)) / np.float32(PIXEL_STD)
+    z = conv2d(
+        torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor(model["conv1.weight"]), None, 2, 3
+    )
+    for state in (model, saved):
+        assert relative_error(state["bn1.running_mean"], z.mean((0, 2, 3)).numpy()) < 1e-4
+        assert relative_error(state["bn1.running_var"], z.var((0, 2, 3)).numpy()) < 1e-4
+
+
+def test_validation_labels_in_another_order_get_a_warning(in_process, tiny, tmp_path, capsys):
+    for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
+        shutil.copytree(tiny / "val" / name, tmp_path / "val" / other)
+    in_process("--data-val", tmp_path / "val", "--num-epochs=20", "--lr=2", "--seed=1")
+    said = capsys.readouterr().out
+    assert said.count("probably in another class order") == 1
+    assert f"Read {tmp_path / 'val'} as class folders: 6 images in 3 classes" in said
+
+
+@pytest.mark.slow
+def test_a_reader_that_leaves_does_not_fail_the_run(tiny, tmp_path):
+    words = [sys.executable, "-m", "tests.shallow", *map(str, small_run(tiny, tmp_path))]
+    with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
+        job.stdout.close()
+    assert job.returncode == 0 and (tmp_path / "model.safetensors").exists()
+
+
 def test_a_slow_input_gets_a_hint(in_process, monkeypatch, capsys):
     read = loader.read_batch
     monkeypatch.setattr(loader, "read_batch", lambda *a: (time.sleep(0.3), read(*a))[1])

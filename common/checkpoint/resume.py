@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..data.class_names import canonical
 from ..data.dataset import Dataset
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
@@ -107,7 +108,10 @@ def check_data(checkpoint: Checkpoint, now: DataIdentity, outputs: int, say: Say
         ("the number of training images", old["samples"], new["samples"]),
         ("the number of classes", old["classes"], new["classes"]),
         ("the number of outputs", len(checkpoint.state["fc.bias"]), outputs),
-        *(("a class", a, b) for a, b in zip(old["class_names"], new["class_names"], strict=False)),
+        *(
+            ("a class", canonical(a), canonical(b))
+            for a, b in zip(old["class_names"], new["class_names"], strict=False)
+        ),
     ):
         if was != becomes:
             raise InputError(f"cannot resume: {name} was {was} and is now {becomes}")

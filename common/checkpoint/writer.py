@@ -10,7 +10,7 @@ import numpy as np
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
 from ..errors import diverged
-from ..model.resnet import Network, pack_bn_stats, unpack_bn_stats
+from ..model.resnet import Network, is_finite, pack_bn_stats, unpack_bn_stats
 from ..settings.saved import to_saved
 from ..settings.schema import TrainSettings
 from .format import RANK_BN_STATS, Checkpoint, DataIdentity, save_checkpoint
@@ -89,7 +89,7 @@ class CheckpointWriter:
 
     def _write(self, checkpoint: Checkpoint, paused_seconds: float) -> None:
         started = time.monotonic()
-        if not all(np.isfinite(value).all() for value in checkpoint.state.values()):
+        if not is_finite(checkpoint.state):
             raise diverged(checkpoint.step)
         save_checkpoint(self._folder, checkpoint, self._settings.keep_checkpoints)
         self._on_saved(checkpoint.step, paused_seconds, time.monotonic() - started)

@@ -149,8 +149,7 @@ def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> R
     config = prove_decoder(config, SelfTest(cluster, machine_identity(gpu, cluster), terminal.note))
 
     data = cluster.from_root(partial(open_dataset, settings.training_data))
-    for note in data.notes:
-        terminal.say(note)
+    terminal.say("\n".join(data.describe()))
     with cluster.sync_errors():
         decoder = config.start()
     sampler = Sampler(len(data), batch_size, cluster.rank, cluster.size)

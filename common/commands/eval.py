@@ -5,11 +5,15 @@ from argparse import Namespace
 from contextlib import closing
 
 from ..checkpoint.weights import load_weights
-from ..data.classes import align_with_model, read_class_names, without_description
+from ..data.class_names import read_class_names, without_description
+from ..data.classes import align_with_model
+from ..data.dataset import Dataset
 from ..data.formats.sources import open_dataset
+from ..data.imagenet import refuse_misordered_labels
 from ..distributed.cluster import Cluster
 from ..errors import Exit, InputError
 from ..model.weights import Weights
+from ..settings.locations import Location
 from ..settings.parser import Parser, resolve
 from ..settings.schema import EvalSettings
 from ..terminal import Terminal
@@ -35,16 +39,14 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
 
     location = settings.validation_data
     context = RunContext.check(settings, cluster, [location])
-    data = cluster.from_root(
-        lambda: align_with_model(open_dataset(location), weights.classes, weights.class_names)
-    )
+    data = cluster.from_root(lambda: _open(location, weights))
 
     context = context.with_proven_step(weights.network, [], terminal.note, len(data))
     context = context.with_proven_decoder(terminal.note)
     context.import_framework()
     decoder = context.start_decoder()
     engine = context.start_engine(weights.network, weights.state, update=None)
-    for line in (context.describe(engine, decoder), *data.notes):
+    for line in (context.describe(engine, decoder), *data.describe()):
         terminal.say(line)
 
     batch_size = context.batching.batch_size
@@ -61,6 +63,12 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     }
     terminal.result(values, f"{score.describe()} at {settings.image_size} px")
     return Exit.DONE
+
+
+def _open(location: Location, weights: Weights) -> Dataset:
+    data = align_with_model(open_dataset(location), weights.classes, weights.class_names)
+    refuse_misordered_labels(data)
+    return data
 
 
 def _load(settings: EvalSettings, terminal: Terminal) -> Weights:

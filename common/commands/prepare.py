@@ -1,15 +1,19 @@
-"""Pack a data set, or both splits of an ImageNet download, into shuffled RecordIO."""
+"""Pack a data set, or both splits of a download, into shuffled RecordIO."""
 
 import re
 import signal
 from argparse import Namespace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..data.classes import align_with_training
 from ..data.dataset import Dataset
 from ..data.formats.sources import open_dataset
+from ..data.formats.split_names import split_of
 from ..data.formats.splits import find_splits
-from ..data.tools.pack import pack_dataset, refuse_existing
+from ..data.imagenet import refuse_misordered_labels
+from ..data.tools.pack import pack_dataset, refuse_unpackable
 from ..distributed.cluster import Cluster
 from ..distributed.hardware import cores_per_rank
 from ..errors import Exit, InputError
@@ -22,7 +26,7 @@ from ..terminal import Terminal
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "source", type=Path, help="anything that --data-train takes, or a folder with both splits"
+        "source", type=Path, help="a data set in any form, or a folder with two splits"
     )
     parser.add_argument("output", type=Path, help="a folder, or for one set a .rec file")
     parser.add_settings(PrepareSettings)
@@ -32,45 +36,72 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("prepare")
     settings = resolve(PrepareSettings, arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    targets = _open_sources(arguments.source, arguments.output, settings.labels)
+    targets = _open_sources(arguments.source, arguments.output, settings, terminal)
+
+    # A run that was killed in its second split has left the first, which it may find again.
+    finished = [target for target in targets if target.exists()]
+    may_exist = set(finished) if len(finished) < len(targets) else set()
     for target, data in targets.items():
-        refuse_existing(data, target)
+        refuse_unpackable(data, target, target in may_exist)
 
     threads = settings.threads or cores_per_rank(cluster)
-    outputs = []
     for target, data in targets.items():
-        for note in data.notes:
-            terminal.say(note)
         with terminal.progress(len(data), "images") as advance:
+            on_progress = partial(advance, note="")
             pack_dataset(
-                data, target, settings.seed, settings.max_side, threads, lambda n: advance(n, "")
+                data,
+                target,
+                settings.seed,
+                settings.max_side,
+                threads,
+                on_progress,
+                target in may_exist,
             )
-        outputs.append({"path": str(target), "samples": len(data), "classes": data.class_count})
 
+    outputs = [
+        {"path": str(target), "samples": len(data), "classes": data.class_count, "form": data.form}
+        for target, data in targets.items()
+    ]
     lines = (f"{o['path']}: {o['samples']:,} images in {o['classes']:,} classes" for o in outputs)
-    terminal.result(
-        {"samples": sum(map(len, targets.values())), "outputs": outputs}, "\n".join(lines)
-    )
+    samples = sum(map(len, targets.values()))
+    terminal.result({"samples": samples, "outputs": outputs}, "\n".join(lines))
     return Exit.DONE
 
 
-def _open_sources(source: Path, output: Path, labels: Path | None) -> dict[Path, Dataset]:
+def _open_sources(
+    source: Path, output: Path, settings: PrepareSettings, terminal: Terminal
+) -> dict[Path, Dataset]:
     """Each file to write, and the data for it."""
+
+    def open_set(location: Location) -> Dataset:
+        data = open_dataset(
+            replace(location, label_column=settings.label_column), takes_shards=True
+        )
+        terminal.say("\n".join(data.describe()))
+        return data
+
     is_file = output.suffix == ".rec"
     with reading(source):
         splits = find_splits(source)
-    if not splits:
-        target = output if is_file else output / f"{_split_name(source)}.rec"
-        return {target: open_dataset(Location(source, labels=labels))}
+    if splits is None:
+        data = open_set(Location(source, labels=settings.labels))
+        refuse_misordered_labels(data)
+        return {output if is_file else output / f"{_set_name(source)}.rec": data}
     if is_file:
         raise InputError(f"{source} holds two splits, so the output must be a folder, not {output}")
+
+    for note in splits.notes:
+        terminal.say(note)
     # The smaller first: a fault in it should not wait for a million images to be listed or packed.
-    val = open_dataset(Location(splits["val"], labels=labels))
-    train = open_dataset(Location(splits["train"]))
-    return {output / "val.rec": align_with_training(val, train), output / "train.rec": train}
+    val = open_set(replace(splits.val, labels=settings.labels))
+    train = open_set(splits.train)
+    val = align_with_training(val, train)
+    refuse_misordered_labels(val, train)
+    return {output / "val.rec": val, output / "train.rec": train}
 
 
-def _split_name(source: Path) -> str:
+def _set_name(source: Path) -> str:
     name = source.resolve().name
-    split = re.search(r"(?<![a-z])(train|val)(?![a-z])", name)
-    return split[0] if split else re.sub(r"[*?\[\]]", "", name.partition(".")[0]) or "data"
+    if (split := split_of(name)) in ("train", "val"):
+        return split
+    return re.sub(r"[*?\[\]]", "", name.partition(".")[0]) or "data"

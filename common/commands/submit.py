@@ -8,7 +8,7 @@ from ..distributed.cluster import Cluster
 from ..errors import Exit, InputError
 from ..mlperf import checkers, submission
 from ..mlperf.reader import read_logs
-from ..mlperf.scoring import RUNS, score
+from ..mlperf.scoring import RUNS, ruleset_of, score
 from ..settings.parser import Parser, resolve
 from ..settings.schema import SubmitSettings
 from ..terminal import Terminal
@@ -34,8 +34,9 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     values, table = describe(logs, result)
     terminal.say(table)
 
+    ruleset = settings.ruleset or ruleset_of(result.window)
     checks = []
-    for check in checkers.run_all(package, result.window, settings.ruleset):
+    for check in checkers.run_all(package, result.window, ruleset):
         checks.append(check)
         terminal.say(
             f"Checker {check.name}: {': '.join(filter(None, (check.outcome, check.detail)))}"

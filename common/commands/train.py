@@ -13,10 +13,11 @@ from ..checkpoint.format import Checkpoint
 from ..distributed.cluster import Cluster
 from ..distributed.failures import explain
 from ..distributed.watchdog import Watchdog
-from ..errors import Exit
+from ..errors import Exit, InputError
 from ..fit import fit
-from ..run_dir import RunDir, Status, Summary
+from ..run_dir import CONFIG, RunDir, Status, Summary
 from ..settings import nvidia
+from ..settings.fields import convert, fields_of, flag
 from ..settings.parser import Parser, resolve
 from ..settings.presets import BY_GPU_COUNT, nearest_preset
 from ..settings.schema import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
@@ -96,9 +97,28 @@ def _resolve(
     if arguments.config == BY_GPU_COUNT:
         arguments.config = nearest_preset(ranks)
         terminal.say(f"Recipe for {ranks:,} rank(s): {arguments.config}")
+    if saved := _saved_config(arguments):
+        arguments.config = str(saved)
     if mode.dry_run:  # a plan needs no data
-        defaults |= {"data_train": Path("train.rec"), "data_val": Path("val.rec")}
+        defaults |= dict.fromkeys(("data_train", "data_val"), dry_run.NO_DATA)
     return resolve(TrainSettings, arguments, **defaults)
+
+
+def _saved_config(arguments: Namespace) -> Path | None:
+    """That of the run to resume, if the command line does not describe a run by itself."""
+    typed = vars(arguments)
+    is_whole = arguments.config is not None or {"data_train", "data_val"} <= typed.keys()
+    if is_whole or not {"resume", "output_dir"} <= typed.keys():
+        return None
+    fields = fields_of(TrainSettings)
+    resumes, folder = (convert(fields[n], typed[n], flag(n)) for n in ("resume", "output_dir"))
+    if not resumes or folder is None:
+        return None
+    if not (folder / CONFIG).is_file():
+        raise InputError(
+            f"{folder} holds no run to resume; to start one, give --config or its data"
+        )
+    return (folder / CONFIG).absolute()
 
 
 def _finalize(

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..data.formats.sources import open_unchecked
+from ..data.imagenet import refuse_misordered_labels
 from ..data.tools import verify
 from ..distributed.cluster import Cluster
 from ..distributed.hardware import cores_per_rank
@@ -15,14 +16,17 @@ from ..terminal import Terminal
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("path", type=Path, help="anything that --data-train takes")
+    parser.add_argument("path", type=Path, help="a data set in any form")
     parser.add_settings(VerifySettings)
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     cluster.refuse_ranks("verify")
     settings = resolve(VerifySettings, arguments)
-    data = open_unchecked(Location(arguments.path, labels=settings.labels))
+    location = Location(arguments.path, labels=settings.labels, label_column=settings.label_column)
+    data = open_unchecked(location, takes_shards=True)
+    terminal.say("\n".join(data.describe()))
+    refuse_misordered_labels(data)
 
     bad: list[str] = []
     with terminal.progress(len(data), "images") as advance:
@@ -31,7 +35,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
             advance(len(faults), f"{len(bad):,} bad")
 
     counts = verify.class_counts(data)
-    lines = [f"{count:>9,}  {name}" for name, count in counts.items()] + list(data.notes)
+    lines = [f"{count:>9,}  {name}" for name, count in counts.items()]
     if len(counts) == 1:
         lines.append("Every image has the same class, so training would refuse this set.")
     imagenet = None
@@ -45,6 +49,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         terminal.say(line)
     terminal.result(
         {
+            "form": data.form,
             "samples": len(data),
             "classes": len(counts),
             "class_counts": counts,

@@ -1,40 +1,13 @@
 """Makes sure that a label means the same class in the model and in each data set."""
 
 import dataclasses
-import re
-from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError
-from ..files import read_text
-from ..model.resnet import MAX_CLASSES
+from .class_names import canonical
 from .dataset import Dataset
-
-IMAGENET_CLASSES = 1000
-IMAGENET_TRAIN_SAMPLES = 1_281_167
-IMAGENET_VAL_SAMPLES = 50_000
-WORDNET_ID = re.compile(r"n\d{8}(?!\S)")
-_MAX_CLASS_LIST_BYTES = 64 << 20
-
-
-def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line, in label order."""
-    names = tuple(filter(None, map(str.strip, read_text(path, _MAX_CLASS_LIST_BYTES).split("\n"))))
-    if not 0 < len(names) <= MAX_CLASSES:
-        raise InputError(f"{path} must name 1 to {MAX_CLASSES:,} classes, not {len(names):,}")
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{path} names the class {name} {count} times")
-    return names
-
-
-def without_description(name: str) -> str:
-    """ImageNet's files follow a WordNet id with words or with bounding boxes."""
-    match = WORDNET_ID.match(name)
-    return match[0] if match else name
 
 
 def model_outputs(train: Dataset, requested: int | None) -> int:
@@ -53,7 +26,8 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
     disagree = f"the classes of {val.path} and {train.path} disagree"
     _refuse_two_readings(val.class_names, train.class_names, val)
     if val.class_names and train.class_names:
-        absent = {train.class_names[label] for label in trained} - set(val.class_names)
+        absent = {canonical(train.class_names[label]) for label in trained}
+        absent -= set(map(canonical, val.class_names))
         val = relabel(val, train.class_names, disagree, "training")
         if absent and could_cover:
             raise InputError(f"{disagree}: validation lacks {_some(absent)}")
@@ -91,10 +65,13 @@ def align_with_model(val: Dataset, classes: int, names: tuple[str, ...] | None) 
 
 def relabel(data: Dataset, names: tuple[str, ...], complaint: str, owner: str) -> Dataset:
     assert data.class_names
-    numbers = {name: number for number, name in enumerate(names)}
-    if unknown := set(data.class_names) - set(names):
+    numbers = {canonical(name): number for number, name in enumerate(names)}
+    numbers |= {name: number for number, name in enumerate(names)}  # a list may hold two forms
+    renumbered = np.array(
+        [numbers.get(name, numbers.get(canonical(name), -1)) for name in data.class_names], np.int32
+    )
+    if unknown := [data.class_names[label] for label in np.flatnonzero(renumbered < 0)]:
         raise InputError(f"{complaint}: {owner} lacks {_some(unknown)}")
-    renumbered = np.array([numbers[name] for name in data.class_names], np.int32)
     return dataclasses.replace(data, labels=renumbered[data.labels], class_names=names)
 
 

@@ -1,5 +1,6 @@
 """The one index that every source becomes: arrays, with no Python object for a sample."""
 
+import bisect
 import os
 from array import array
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,9 @@ WHOLE_FILE = -1
 Extent = tuple[str, int, int]  # file, offset, and length or WHOLE_FILE
 
 
+REPLACED = "the file has changed since it was opened; start again, and leave it alone meanwhile"
+
+
 class BadImage(Exception):
     """Why one sample is unusable. Whoever knows the sample adds its name."""
 
@@ -29,8 +33,8 @@ class Store(Protocol):
 
     def extents(self, samples: np.ndarray) -> list[Extent]: ...
 
-    def unwrap(self, stored: memoryview) -> memoryview:
-        """The encoded image within an extent's bytes."""
+    def unwrap(self, sample: int, stored: memoryview) -> memoryview:
+        """The encoded image within an extent's bytes. Refuses bytes that are not this sample's."""
 
     def describe(self, sample: int) -> str:
         """Enough for a user to find the sample."""
@@ -41,12 +45,33 @@ class Store(Protocol):
     def source_name(self, sample: int) -> str:
         """The name of the file that the sample first was."""
 
+    def find(self, text: str) -> int | None:
+        """The first sample whose source name holds this text, if the names are known."""
+
+
+class SequentialStore(Store):
+    """One that can be read only in its own order, which is enough to pack it or to verify it."""
+
+    def stream(self, random: np.random.Generator | None) -> Iterator[tuple[int, memoryview]]:
+        """Every sample with its image: in order, or as mixed as is cheap."""
+        raise NotImplementedError
+
+    def extents(self, samples: np.ndarray) -> list[Extent]:
+        raise TypeError("this store has no random access")
+
+    def unwrap(self, sample: int, stored: memoryview) -> memoryview:
+        return stored
+
+    def layout(self) -> bytes:
+        raise TypeError("this store cannot be trained on")
+
 
 @dataclass(frozen=True)
 class Dataset:
     path: Path
     store: Store
     labels: np.ndarray  # int32; -1 where a record has no usable label
+    form: str  # how it was read, as in "class folders"
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     resized: bool = False
@@ -63,13 +88,20 @@ class Dataset:
     def class_count(self) -> int:
         return len(self.class_names) if self.class_names else int(self.labels.max()) + 1
 
+    def describe(self) -> list[str]:
+        """Lines that tell a user how the data was read."""
+        classes = np.count_nonzero(np.bincount(self.labels[self.labels >= 0]))
+        counts = f"{len(self):,} images in {classes:,} classes"
+        return [f"Read {self.path} as {self.form}: {counts}", *self.notes]
+
     def read(self, samples: np.ndarray) -> list[memoryview]:
         """The encoded images."""
         images: list[memoryview] = []
         for start in range(0, len(samples), MAX_RANGES):
             group = samples[start : start + MAX_RANGES]
             try:
-                images += map(self.store.unwrap, _read_extents(self.store.extents(group)))
+                stored = _read_extents(self.store.extents(group))
+                images += map(self.store.unwrap, group.tolist(), stored)
             except (BadImage, OSError) as error:
                 if len(group) == 1:
                     raise self.refusal(group[0], getattr(error, "strerror", error)) from None
@@ -93,6 +125,10 @@ class Names:
     def append(self, name: str) -> None:
         self.buffer += os.fsencode(name)
         self._ends.append(len(self.buffer))
+
+    def find(self, text: str) -> int | None:
+        place = self.buffer.find(os.fsencode(text))
+        return None if place < 0 else bisect.bisect_right(self._ends, place) - 1
 
     def __len__(self) -> int:
         return len(self._ends) - 1

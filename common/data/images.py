@@ -69,6 +69,12 @@ def _opened(data: memoryview) -> Iterator[Image.Image]:
             raise BadImage(
                 f"{image.width}x{image.height} exceeds the limit of {MAX_PIXELS:,} pixels"
             )
+        # Pillow would clip such a picture to black or to white.
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise BadImage(
+                "its pixels are floating-point, signed or 32-bit, so their range is unknown; "
+                "save it with 8 or 16 bits"
+            )
         yield image
     except BadImage:
         raise

@@ -115,6 +115,9 @@ class Engine(Protocol):
         It is one call so that the allreduce can overlap with the backward pass. Collective.
         """
 
+    def update_bn_stats(self, images: Images) -> None:
+        """Moves the running statistics as a step would, and nothing else. Collective in a group."""
+
     def take_totals(self) -> Totals:
         """Waits for the queued steps, and reports them."""
 

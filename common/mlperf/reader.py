@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..files import reading, refuse_above
+from ..files import is_hidden, reading, refuse_above
 from ..run_dir import RESULT
 from .rules import TARGET_TOP1
 
@@ -138,7 +138,13 @@ def _find(path: Path) -> list[Path]:
         patterns = ["*/" * depth + name for depth in range(_SEARCH_DEPTH) for name in names]
         patterns.append("*.log")  # as NVIDIA's launchers name them
         for pattern in patterns:
-            if found := list(itertools.islice(path.glob(pattern), MAX_LOGS + 1)):
+            # macOS leaves a ._x.log beside each x.log.
+            visible = (
+                log
+                for log in path.glob(pattern)
+                if not any(map(is_hidden, log.relative_to(path).parts))
+            )
+            if found := list(itertools.islice(visible, MAX_LOGS + 1)):
                 return sorted(found, key=_natural_order)
     raise InputError(f"{path} holds no result_*.txt, {RESULT} or *.log")
 

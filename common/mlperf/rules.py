@@ -1,16 +1,17 @@
 """Whether a run keeps to MLPerf's closed division."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..data import classes
+from ..data import classes, imagenet
 from ..data.dataset import Dataset
 from ..errors import InputError
 from ..settings.schema import POLYNOMIAL, TrainSettings
 
 TARGET_TOP1 = 0.759
-IMAGENET_SAMPLES = (classes.IMAGENET_TRAIN_SAMPLES, classes.IMAGENET_VAL_SAMPLES)
-_FREE_MOMENTUM_BATCH = 32768
+_UNBROKEN = "an unbroken run"
+IMAGENET_SAMPLES = (imagenet.TRAIN_SAMPLES, imagenet.VAL_SAMPLES)
+_FREE_MOMENTUM_BATCH = 32_000  # the rules say "32k", and a run at 32,256 was accepted
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,14 @@ class DataProfile:
                     "rn50 always takes a whole set"
                 )
         outputs = classes.model_outputs(train, settings.num_classes)
-        return cls(len(train), len(val), outputs, train.resized or val.resized)
+        profile = cls(len(train), len(val), outputs, train.resized or val.resized)
+        if profile.is_imagenet and any(map(imagenet.looks_resized, (train, val))):
+            return replace(profile, resized=True)
+        return profile
 
     @property
     def is_imagenet(self) -> bool:
-        spare_outputs = self.outputs - classes.IMAGENET_CLASSES
+        spare_outputs = self.outputs - imagenet.CLASSES
         samples = self.train_samples, self.val_samples
         return samples == IMAGENET_SAMPLES and 0 <= spare_outputs <= 1
 
@@ -56,12 +60,17 @@ class Division:
         data: DataProfile,
         resumed: bool = False,
     ) -> "Division":
-        rules = _closed_rules(settings, global_batch_size, data) | {"an unbroken run": not resumed}
+        rules = _closed_rules(settings, global_batch_size, data) | {_UNBROKEN: not resumed}
         return cls(tuple(rule for rule, is_kept in rules.items() if not is_kept))
 
     @property
     def is_closed(self) -> bool:
         return not self.broken_rules
+
+    @property
+    def keeps_the_method(self) -> bool:
+        """Resuming makes a run open, but it goes on as it began."""
+        return set(self.broken_rules) <= {_UNBROKEN}
 
     @property
     def name(self) -> str:

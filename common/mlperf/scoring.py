@@ -5,7 +5,9 @@ import logging
 import math
 import statistics
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 from mlperf_logging.rcp_checker.rcp_checker import check_directory
@@ -14,6 +16,10 @@ from ..errors import Exit, InputError
 from .reader import TOKEN, Log
 
 RUNS = 5
+LAST_RULESET = "4.0.0"
+# Scaling came into the rules in September 2022. Each earlier round, and a day after its deadline.
+_UNSCALED_ROUNDS = {"1.0.0": date(2021, 7, 1), "1.1.0": date(2022, 1, 1), "2.0.0": date(2022, 9, 1)}
+_FIRST_RCPS = date(2021, 1, 1)
 _SAME_IN_A_SET = (
     *("submission_division", "submission_platform", "global_batch_size"),
     *("train_samples", "eval_samples", "opt_name"),
@@ -34,7 +40,15 @@ class Score:
         return self.unscaled_minutes and self.scaling and self.unscaled_minutes * self.scaling
 
 
-def score(logs: list[Log], ruleset: str) -> Score:
+def ruleset_of(logs: Sequence[Log]) -> str:
+    """A log does not name its round. Its date shows those whose scoring was not today's."""
+    day = datetime.fromtimestamp(min(max(0, *(log.started for log in logs)), 2**32), UTC).date()
+    if day < _FIRST_RCPS:  # by a clock that was never set, or else it has no RCPs in any case
+        return LAST_RULESET
+    return next((name for name, end in _UNSCALED_ROUNDS.items() if day < end), LAST_RULESET)
+
+
+def score(logs: list[Log], ruleset: str | None = None) -> Score:
     if all(log.cut_off for log in logs):
         raise InputError(f"{logs[0].path} {logs[0].failure}")
     _refuse_mixture(logs)
@@ -52,6 +66,7 @@ def score(logs: list[Log], ruleset: str) -> Score:
             f"Score: {mean:.3f} minutes (no RCP scaling: {reason})", Exit.DONE, window, mean, 1.0
         )
 
+    ruleset = ruleset or ruleset_of(window)
     passed, scaling = _rcp_test(window, ruleset)
     if not passed:
         verdict = (
@@ -59,6 +74,9 @@ def score(logs: list[Log], ruleset: str) -> Score:
             f"in so few epochs (olympic mean {mean:.3f} minutes)"
         )
         return Score(verdict, Exit.FAILED, window, mean)
+    if ruleset in _UNSCALED_ROUNDS:
+        verdict = f"Score: {mean:.3f} minutes (no RCP scaling: rule set {ruleset} has none)"
+        return Score(verdict, Exit.DONE, window, mean, 1.0)
     verdict = f"Score: {mean * scaling:.3f} minutes ({mean:.3f} x RCP scaling {scaling:.4f})"
     return Score(verdict, Exit.DONE, window, mean, scaling)
 
@@ -127,7 +145,7 @@ def _rcp_test(window: tuple[Log, ...], ruleset: str) -> tuple[bool, float]:
                 ruleset,
                 verbose=False,
                 bert_train_samples=False,
-                rcp_pass="pruned_rcps",
+                rcp_pass="full_rcps" if ruleset in _UNSCALED_ROUNDS else "pruned_rcps",
                 set_scaling=True,
             )
         finally:

@@ -20,6 +20,7 @@ class Stage(NamedTuple):
 RESNET50_STAGES = (Stage(64, 3, 1), Stage(128, 4, 2), Stage(256, 6, 2), Stage(512, 3, 2))
 MAX_CLASSES = 1 << 20
 EXPANSION = 4
+TOTAL_STRIDE = 32  # an image this large is one pixel in the last stage
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 BN_EPSILON = 1e-5
 BN_DECAY = 0.9
@@ -169,6 +170,10 @@ class Network:
 def is_matrix(shape: tuple[int, ...]) -> bool:
     """Convolution and dense weights. Only they get a trust ratio or drop to 16 bits."""
     return len(shape) > 1
+
+
+def is_finite(state: State) -> bool:
+    return all(np.isfinite(value).all() for value in state.values())
 
 
 def pack_bn_stats(bn_stats: State) -> np.ndarray:

@@ -27,7 +27,7 @@ def run_names(runs: list[History]) -> list[str]:
     return [os.path.join(*(p for p in path[:-1] if p not in shared), path[-1]) for path in parts]
 
 
-def render(runs: list[History], ruleset: str) -> str:
+def render(runs: list[History], ruleset: str | None) -> str:
     keys = sorted({key for run in runs for key in run.settings})
     settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
     differing = {key: values for key, values in settings.items() if _differ(values, runs)}
@@ -61,7 +61,7 @@ def _row(index: int, name: str, run: History) -> dict[str, Any]:
     }
 
 
-def _verdict(runs: list[History], ruleset: str) -> str | None:
+def _verdict(runs: list[History], ruleset: str | None) -> str | None:
     """Runs that are no set are here to be compared."""
     try:
         return score([run.log for run in runs], ruleset).verdict if len(runs) >= RUNS else None

@@ -20,9 +20,13 @@ class Location:
     given: Path
     index: Path | None = None
     labels: Path | None = None
+    label_column: str | None = None
+    parts: tuple[Path, ...] = ()  # the pattern's matches, where they are known already
 
     def paths(self) -> list[Path]:
         """One path, or the matches of a pattern. Raises if anything named is missing."""
+        if self.parts:
+            return list(self.parts)
         path = _EMBEDDED.get(str(self.given), self.given)
         with reading(path):
             matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))

@@ -60,7 +60,8 @@ def resolve(kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
     flags = {
         name: convert(fields[name], typed[name], flag(name)) for name in fields if name in typed
     }
-    return kind(**overlay(with_recipe(below, flags.get("recipe")), flags))
+    values = overlay(with_recipe(below, flags.get("recipe")), flags)
+    return kind(**{name: value for name, value in values.items() if name in fields})
 
 
 def _argument_options(field: dataclasses.Field[Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..files import read_text
 from . import saved
 from .fields import convert, fields_of, suggest
 from .locations import anchored
-from .schema import TrainSettings
+from .schema import TrainSettings, micro_batch_size
 
 Layer = dict[str, Any]
 
@@ -46,8 +46,26 @@ FAST_RECIPE: Layer = {
     "min_random_area": 0.5,
 }
 
+# A rate that suits one optimizer wrecks another.
+OPTIMIZER_DEFAULTS: dict[str, Layer] = {
+    "lars": {"lr": 2.0, "lars_eta": 0.001},
+    "sgd": {"lr": 0.05},
+    "adamw": {"lr": 1e-3},
+    "muon": {"lr": 6.0, "lars_eta": 0.01},
+}
+_SHORT_RUN_WARMUP_FRACTION = 0.25
+
 
 def overlay(below: Layer, above: Layer) -> Layer:
+    """What the upper layer makes unfit in the lower ones is replaced too."""
+    optimizer = above.get("optimizer")
+    if optimizer and optimizer != below.get("optimizer", TrainSettings.optimizer):
+        below = below | OPTIMIZER_DEFAULTS[optimizer]
+
+    epochs = above.get("num_epochs")
+    if epochs and below.get("warmup_epochs", TrainSettings.warmup_epochs) > epochs:
+        below = below | {"warmup_epochs": _SHORT_RUN_WARMUP_FRACTION * epochs}
+
     if any(above.get(name) is not None for name in _BATCH_SIZES):
         below = below | dict.fromkeys(_BATCH_SIZES)
     return below | above
@@ -106,6 +124,10 @@ class _ProvenPreset:
             and gpus <= self.gpus * _MOST_TIMES_MORE
             and self.values["global_batch_size"] % gpus == 0
             and gpus % self.values.get("bn_group", 1) == 0
+            and micro_batch_size(
+                self.values["global_batch_size"] // gpus, self.values["max_batch_size"]
+            )
+            is not None
         )
 
     def distance(self, gpus: int) -> tuple[float, int, bool]:

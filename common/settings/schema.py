@@ -1,12 +1,13 @@
 """Every setting. Flags, help and TOML keys derive from these fields; each class is a help group."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from ..errors import InputError
-from ..model.resnet import MAX_CLASSES
+from ..model.resnet import MAX_CLASSES, TOTAL_STRIDE
 from .fields import flag, option
 from .locations import Location
 from .nvidia import OPTIMIZERS
@@ -17,6 +18,8 @@ POLYNOMIAL = "pow2"
 DECAY_POWERS = {POLYNOMIAL: 2, "linear": 1}
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
+_LEAST_MICRO_BATCH = 8
+_SIZE_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class Batching:
     @property
     def global_batch_size(self) -> int:
         return self.batch_size * self.micro_batches * self.ranks
+
+
+def micro_batch_size(images: int, largest: int) -> int | None:
+    """The largest that divides them. None if that is tiny, and far below what was allowed."""
+    largest = min(largest, images)
+    size = next(size for size in range(largest, 0, -1) if images % size == 0)
+    return size if size >= min(_LEAST_MICRO_BATCH, (largest + 2) // 2) else None
 
 
 class Settings:
@@ -236,8 +246,14 @@ class StepSettings(UpdateSettings, InputSettings, MachineSettings):
             return self
 
         per_rank = self.batching(ranks).batch_size
-        largest = min(per_rank, self.max_batch_size, device_capacity)
-        batch_size = next(size for size in range(largest, 0, -1) if per_rank % size == 0)
+        largest = min(self.max_batch_size, device_capacity)
+        batch_size = micro_batch_size(per_rank, largest)
+        if batch_size is None:
+            raise InputError(
+                f"a rank's {per_rank} images a step divide into batches of at most {largest} only "
+                "if those are too small for batch norm; give another --global-batch-size or "
+                "--max-batch-size, or use another number of ranks"
+            )
         return replace(self, accumulate=per_rank // batch_size)
 
 
@@ -246,7 +262,7 @@ class ScheduleSettings(Settings):
     """Schedule"""
 
     num_epochs: int = option(37, "epoch limit and schedule length", least=1, most=1_000_000)
-    lr: float = option(2.0, "peak learning rate", above=0)
+    lr: float = option(2.0, "peak learning rate; another --optimizer brings its own", above=0)
     warmup_epochs: float = option(2.0, "epochs of linear warmup", least=0)
     lr_step_epochs: str = option(
         POLYNOMIAL, "pow2, linear, or the epochs after which to drop, as in 30,60,80"
@@ -342,6 +358,23 @@ class TrainSettings(
         if self.resume and self.output_dir is None:
             raise InputError("--resume needs the run's --output-dir")
 
+    def training_size(self, fraction: float) -> int:
+        """That fraction of the image size, rounded as progressive resizing takes it."""
+        if math.isclose(fraction, 1):
+            return self.image_size
+        rounded = round(self.image_size * fraction / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+        return min(max(rounded, TOTAL_STRIDE), self.image_size)
+
+    def batching(self, ranks: int) -> Batching:
+        batching = super().batching(ranks)
+        smallest_image = self.training_size(self.first_size)
+        if batching.batch_size * self.bn_group == 1 and smallest_image <= TOTAL_STRIDE:
+            raise InputError(
+                f"a batch of 1 at {smallest_image} px cannot train, as the last stage's batch "
+                "norm would see a single value; give a larger batch or --image-shape"
+            )
+        return batching
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
@@ -385,6 +418,7 @@ class VerifySettings(Settings):
     """Source"""
 
     labels: Path | None = option(None, "label file or devkit of a flat folder or tar")
+    label_column: str | None = option(None, "the title of a table's or Parquet's column of labels")
     threads: int | None = option(None, "default: one a core", least=1, most=1024)
 
 
@@ -417,8 +451,8 @@ class DryRunSettings(Settings):
 class RuleSettings(Settings):
     """Rules"""
 
-    ruleset: Literal["1.0.0", "1.1.0", "2.0.0", "2.1.0", "3.0.0", "3.1.0", "4.0.0"] = option(
-        "4.0.0", "the round whose checkers and reference convergence points apply"
+    ruleset: Literal["1.0.0", "1.1.0", "2.0.0", "2.1.0", "3.0.0", "3.1.0", "4.0.0"] | None = option(
+        None, "the round whose rules apply; default: 4.0.0, or the logs' own before September 2022"
     )
 
 

@@ -137,6 +137,8 @@ class RunContext:
             images = train_decoder.submit(replace(batch, image_size=size))()
             for _ in range(calls):
                 repeat_batch(engine, images, batch.labels, _WARM_UP_LR, micro_batches)
+                if self.gpu:  # where it has a CUDA graph of its own
+                    engine.update_bn_stats(images)
         for _ in range(calls):
             engine.logits(val_decoder.submit(batch)())
 

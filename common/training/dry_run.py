@@ -1,15 +1,19 @@
 """What a run would do, worked out without a device and without writing anything."""
 
+from pathlib import Path
 from typing import Any
 
-from ..data import classes
-from ..data.formats.sources import open_dataset
+from ..data import imagenet
 from ..errors import InputError
 from ..mlperf.log import hyperparameters
 from ..mlperf.rules import DataProfile, Division
+from ..settings.fields import flag
 from ..settings.saved import to_entries
 from ..settings.schema import TrainSettings
+from .datasets import Datasets
 from .schedule import Schedule, training_sizes
+
+NO_DATA = Path("(none)")  # stands for a data set that was not named
 
 
 def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]]:
@@ -19,6 +23,8 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
     schedule = Schedule(settings, batching, data.train_samples)
     division = Division.decide(settings, schedule.global_batch_size, data)
     entries = to_entries(settings)
+    if settings.data_train == NO_DATA:
+        del entries["data_train"], entries["data_val"]
     sizes = list(dict.fromkeys(training_sizes(settings)))
 
     values = {
@@ -54,15 +60,19 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
 
 
 def _data_profile(settings: TrainSettings) -> tuple[DataProfile, list[str]]:
-    try:
-        for location in (settings.training_data, settings.validation_data):
-            location.paths()
-    except InputError as absent:
+    """Data that was named is opened just as training opens it."""
+    if settings.data_train == settings.data_val == NO_DATA:
         profile = DataProfile(
-            settings.num_examples or classes.IMAGENET_TRAIN_SAMPLES,
-            settings.num_val_examples or classes.IMAGENET_VAL_SAMPLES,
-            settings.num_classes or classes.IMAGENET_CLASSES,
+            settings.num_examples or imagenet.TRAIN_SAMPLES,
+            settings.num_val_examples or imagenet.VAL_SAMPLES,
+            settings.num_classes or imagenet.CLASSES,
         )
-        return profile, [f"Assuming {profile.train_samples:,} training images, as {absent}"]
-    train, val = open_dataset(settings.training_data), open_dataset(settings.validation_data)
-    return DataProfile.of(train, val, settings), []
+        return profile, [
+            f"No data was named, so assuming {profile.train_samples:,} training images"
+        ]
+
+    for name in ("data_train", "data_val"):
+        if getattr(settings, name) == NO_DATA:
+            raise InputError(f"{flag(name)} is required")
+    data = Datasets.open(settings, checkpoint=None, say=print)
+    return data.profile, data.describe()

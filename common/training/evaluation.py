@@ -12,7 +12,6 @@ from ..data.pipeline.loader import Loader
 from ..data.pipeline.sampler import Sampler
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
-from ..model.resnet import Network, pack_bn_stats, unpack_bn_stats
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,3 @@ def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int
     ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels))
     places = ahead.sum(axis=1)[~np.isnan(logits).any(axis=1)]
     return int((places < 1).sum()), int((places < 5).sum()), len(labels)
-
-
-def average_bn_stats(engine: Engine, network: Network, cluster: Cluster) -> None:
-    """Each rank saw other images, and all must evaluate one model. Collective."""
-    if cluster.size > 1:
-        mean = cluster.allreduce_mean(pack_bn_stats(engine.state(network.bn_stats)))
-        engine.load_state(unpack_bn_stats(mean, network))

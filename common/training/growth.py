@@ -41,6 +41,9 @@ class GrowingEngine:
         self._active.train_step(images, labels, lr)
         self._shallow_steps_left -= 1
 
+    def update_bn_stats(self, images: Images) -> None:
+        self._active.update_bn_stats(images)
+
     def take_totals(self) -> Totals:
         now = self._active.take_totals()
         before = self._unreported

@@ -8,12 +8,13 @@ from ..data.pipeline.loader import Batch, Loader
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
 from ..engines.protocol import WARM_UP_STEPS, Engine
-from ..errors import Stopped
+from ..errors import Stopped, diverged
 from ..mlperf.rules import Division
 from ..model.resnet import Network
 from ..run_dir import Status
 from ..terminal import Advance
-from .evaluation import Evaluator, average_bn_stats
+from .bn_stats import average_bn_stats, refit_bn_stats
+from .evaluation import Evaluator
 from .meter import Meter
 from .preemption import Preemption
 from .recorder import Recorder
@@ -101,6 +102,7 @@ class Loop:
             advance(1, note)
             if ends_epoch:
                 self.recorder.epoch_done(epoch, meter.end_epoch(self.loader.waited_seconds))
+                self._refit_bn_stats(epoch)
 
             if saves:
                 self.watchdog.heartbeat(f"saving step {self.step}", long_timeout=True)
@@ -125,6 +127,15 @@ class Loop:
         may_compile = self.step - self._first_step <= WARM_UP_STEPS
         self.watchdog.heartbeat(f"step {self.step}", long_timeout=may_compile)
         return batch
+
+    def _refit_bn_stats(self, epoch: int) -> None:
+        """Before the epoch's checkpoint, so that what is saved is what is evaluated."""
+        if count := self.schedule.refit_batches(epoch):
+            batches = (self._next_batch().images for _ in range(count))
+            is_finite = refit_bn_stats(self.engine, self.network, batches)
+            (has_diverged,) = self.cluster.allreduce_any(not is_finite)
+            if has_diverged:
+                raise diverged(self.step)
 
     def _evaluate(self, epoch: int) -> float:
         """Returns the top-1 accuracy."""

@@ -17,20 +17,15 @@ from ..run_dir import CONFIG, SUMMARY, SYSTEM, TENSORBOARD, RunDir, Status, Summ
 from ..settings.saved import to_toml
 from ..settings.schema import TrainSettings
 from ..terminal import Terminal
+from . import hints
 from .context import RunContext
 from .datasets import Datasets
 from .evaluation import Score
 from .meter import EpochTimes, Interval
 from .schedule import Schedule
 
-_INPUT_BOUND_FRACTION = 0.1
 _LAGGING_RATIO = 1.3
 _JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doing
-_INPUT_HINT = (
-    "Input is the bottleneck: a device waited for images for {fraction:.0%} of that epoch. Give "
-    "each rank more cores or --dali-threads, or pack the data on a faster disk with `rn50 prepare` "
-    "(outside the closed division, with --max-side). `rn50 bench input` times the input alone."
-)
 
 
 class Recorder:
@@ -61,7 +56,9 @@ class Recorder:
         self._clock_started = 0.0
         self._clock_stopped = False
         self._has_begun = False
-        self._has_hinted = False
+        self._hinted: set[str] = set()
+        self._classes = 0
+        self._epoch_loss: float | None = None
         self._watches_curve = False
         self._trained_images = 0
         self._training_seconds = 0.0
@@ -92,6 +89,7 @@ class Recorder:
     def begin(self, paths: str, data: Datasets, schedule: Schedule, division: Division) -> None:
         """The data is accepted, so the run starts to write. `paths` names the step and decoder."""
         self._has_begun = True
+        self._classes = data.train.class_count
         # Trained on smaller images, a run scores low at full size until it nears its end.
         self._watches_curve = data.profile.is_imagenet and self._settings.first_size == 1
         self._run_dir.drop_torn_lines()
@@ -108,7 +106,7 @@ class Recorder:
         self._run_dir.write(SYSTEM, json.dumps(self._system | {"sw_notes": paths}, indent=2) + "\n")
 
         say = self.terminal.say
-        for line in (paths, *data.train.notes, *data.val.notes):
+        for line in (paths, *data.describe()):
             say(line)
         say(
             f"Data: {len(data.train):,} training and {len(data.val):,} validation images, "
@@ -172,9 +170,8 @@ class Recorder:
             rank_step_seconds=[round(seconds, 6) for seconds in times.rank_step_seconds],
             straggler=self._straggler(times.rank_step_seconds, times.timings),
         )
-        if times.input_wait_share > _INPUT_BOUND_FRACTION and not self._has_hinted:
-            self._has_hinted = True
-            self.terminal.say(_INPUT_HINT.format(fraction=times.input_wait_share))
+        self._epoch_loss = times.loss
+        self._hint("input", hints.slow_input(times.input_wait_share))
 
     def evaluation_starts(self, epoch: int) -> None:
         if not self._clock_stopped:
@@ -191,9 +188,13 @@ class Recorder:
         self._metrics("eval", epoch, **score.as_dict())
         self.terminal.say(f"Epoch {epoch}: {score.describe()}")
 
-        if self._watches_curve and (lag := published.lag(self._settings, epoch, score.top1)):
-            self._watches_curve = False
-            self.terminal.say(lag)
+        if self._epoch_loss is not None:
+            hint = hints.mismatched_labels(
+                self._settings, self._classes, self._epoch_loss, score.top1
+            )
+            self._hint("labels", hint)
+        if self._watches_curve:
+            self._hint("curve", published.lag(self._settings, epoch, score.top1))
 
     def saved(self, step: int, pause_seconds: float, write_seconds: float) -> None:
         times = {"pause_seconds": round(pause_seconds, 3), "write_seconds": round(write_seconds, 3)}
@@ -230,6 +231,12 @@ class Recorder:
     def _save_summary(self) -> None:
         """Along the way too, so that a run that is killed leaves a true one."""
         self._run_dir.write(SUMMARY, json.dumps(self.summary.as_dict(), indent=2) + "\n")
+
+    def _hint(self, topic: str, hint: str | None) -> None:
+        """Once a run."""
+        if hint and topic not in self._hinted:
+            self._hinted.add(topic)
+            self.terminal.say(hint)
 
     def _metrics(self, event: str, epoch: int, **values: Any) -> None:
         row = {"event": event, "seconds": self.seconds, "epoch": epoch, **values}

@@ -9,8 +9,11 @@ from ..settings.schema import DECAY_POWERS, Batching, TrainSettings
 
 # For each fifth of a run, how far images have grown from their first size to their last.
 _GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
-_SIZE_MULTIPLE = 16
-_LEAST_SIZE = 32
+# BN's statistics are refitted on a sixteenth of an epoch, within these bounds.
+_REFIT_FRACTION = 1 / 16
+_LEAST_REFIT_IMAGES = 1024
+_MOST_REFIT_BATCHES = 20  # the running average remembers no more
+_REFIT_EPOCH = 0  # whose order and crops it takes, and no step does
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Schedule:
     settings: TrainSettings
     batching: Batching
     train_samples: int
+    refits_bn_stats: bool = False
 
     @property
     def global_batch_size(self) -> int:
@@ -48,6 +52,16 @@ class Schedule:
         period = self.settings.eval_period
         return range(self.settings.eval_offset % period + 1, self.settings.num_epochs + 1, period)
 
+    def refit_batches(self, epoch: int) -> int:
+        """How many of a rank's batches follow this epoch, to refit BN's statistics."""
+        is_scored = epoch in self.evaluation_epochs or epoch == self.settings.num_epochs
+        if not self.refits_bn_stats or not is_scored:
+            return 0
+        least = min(_LEAST_REFIT_IMAGES, self.train_samples)
+        images = max(_REFIT_FRACTION * self.train_samples, least)
+        batches = math.ceil(images / (self.batching.batch_size * self.batching.ranks))
+        return min(batches, _MOST_REFIT_BATCHES)
+
     def last_step_of(self, epoch: int) -> int:
         return epoch * self.steps_per_epoch
 
@@ -75,7 +89,6 @@ class Schedule:
         assert self.settings.seed is not None
         sampler = Sampler(self.train_samples, self.batching.batch_size, rank, self.batching.ranks)
         micro_batches = self.batching.micro_batches
-        sizes = training_sizes(self.settings)
 
         for epoch in range(steps_done // self.steps_per_epoch + 1, self.settings.num_epochs + 1):
             steps_before = self.last_step_of(epoch - 1)
@@ -83,22 +96,24 @@ class Schedule:
             batches = range(skipped * micro_batches, self.steps_per_epoch * micro_batches)
             plans = sampler.training(self.settings.seed, epoch, batches)
             for batch, plan in zip(batches, plans, strict=True):
-                part = (steps_before + batch // micro_batches) * len(sizes) // self.total_steps
-                yield replace(plan, image_size=sizes[part])
+                step = steps_before + batch // micro_batches + 1
+                yield replace(plan, image_size=self._image_size(step))
+
+            if refit_batches := self.refit_batches(epoch):
+                for plan in sampler.training(
+                    self.settings.seed, _REFIT_EPOCH, range(refit_batches)
+                ):
+                    yield replace(plan, image_size=self._image_size(self.last_step_of(epoch)))
+
+    def _image_size(self, step: int) -> int:
+        sizes = training_sizes(self.settings)
+        return sizes[(step - 1) * len(sizes) // self.total_steps]
 
 
 def training_sizes(settings: TrainSettings) -> list[int]:
     """The size of the training images in each of a run's equal parts."""
-    full = settings.image_size
-
-    def size_at(fraction: float) -> int:
-        if math.isclose(fraction, 1):
-            return full
-        rounded = round(full * fraction / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
-        return min(max(rounded, _LEAST_SIZE), full)
-
     span = settings.last_size - settings.first_size
-    return [size_at(settings.first_size + span * grown) for grown in _GROWTH]
+    return [settings.training_size(settings.first_size + span * grown) for grown in _GROWTH]
 
 
 def sizes_by_depth(settings: TrainSettings) -> tuple[list[int], list[int]]:

@@ -90,7 +90,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, tiny):
     os.truncate(stopped / "checkpoints/step-000000005/state.safetensors", 1000)
     with (stopped / "metrics.jsonl").open("a") as torn:
         torn.write('{"event": "st')
-    done = resumed(tiny, stopped, "mxnet")
+    done = launch(
+        "-m", "tests.shallow", "train", "--resume", "--output-dir", stopped
+    )  # and no more
     assert "step-000000005 is damaged" in done.stdout
     assert [row["step"] for row in metrics(stopped, "resume")] == [3]
     np.testing.assert_equal(model(stopped), model(whole))

@@ -79,6 +79,7 @@ ODDITIES = {
     "rgba": (translucent(), PICTURE),
     "palette": (encode(PICTURE.quantize(), "PNG"), PICTURE.quantize()),
     "grey-16-bit": (deep_png(GREY, 0), GREY),
+    "tiff-16-bit": (encode(Image.fromarray(np.asarray(GREY, "u2") * 257), "TIFF"), GREY),
     "rgb-16-bit": (deep_png(PICTURE, 2), PICTURE),
     "webp": (encode(PICTURE, "WEBP", quality=98), PICTURE),
     "bmp": (encode(PICTURE, "BMP"), PICTURE),
@@ -151,8 +152,10 @@ def test_a_6000_pixel_image_shrinks_without_aliasing(decoder, tmp_path):
             "cannot be decoded",
         ),
         (png(20_000, 20_000, 8, 0, []), "20000x20000 exceeds the limit"),
+        (encode(Image.new("F", (8, 8), 0.5), "TIFF"), "their range is unknown"),
+        (encode(Image.new("I", (8, 8), 200), "TIFF"), "their range is unknown"),
     ],
-    ids=["empty", "text", "cut", "bad-table", "bad-png", "huge"],
+    ids=["empty", "text", "cut", "bad-table", "bad-png", "huge", "float", "32-bit"],
 )
 def test_a_bad_image_is_named(decoder, tmp_path, content, cause):
     for name in "abd":

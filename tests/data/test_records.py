@@ -135,6 +135,16 @@ def test_unusable_labels_are_refused(tmp_path, label, cause):
         load(path)
 
 
+@pytest.mark.parametrize(
+    "later", [[(1, b"same"), (0, b"size")], [(0, b"a longer one"), (1, b"size")]]
+)
+def test_a_file_that_is_replaced_is_noticed(tmp_path, later):
+    data = load(write_with_mxnet(tmp_path / "data.rec", [(0, b"same"), (1, b"size")]))
+    write_with_mxnet(tmp_path / "data.rec", later)
+    with pytest.raises(InputError, match="has changed since it was opened"):
+        contents(data)
+
+
 def test_long_records_are_refused(packed, monkeypatch):
     monkeypatch.setattr(dataset, "MAX_IMAGE_BYTES", 50)
     with pytest.raises(InputError, match=r"record 0 .*exceed the limit of 50"):

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import tarfile
 import time
 
 import mxnet
@@ -18,22 +17,12 @@ from scipy.io import savemat
 
 from common.data.tools.verify import compare_with_imagenet
 from common.errors import InputError
-from tests.support import CLASSES, ROOT, contents, encode, load, picture, rn50, write
+from tests.support import CLASSES, ROOT, contents, encode, load, picture, rn50, tar_of, write
 
 WORDNET_IDS = ("n01440764", "n02119789", "n03000684")
 VAL_CLASSES = (2, 0, 1, 1)
 TRAIN = [(label, encode(picture(10 + 3 * i + label))) for label in range(3) for i in range(2)]
 VAL = [(label, encode(picture(i))) for i, label in enumerate(VAL_CLASSES)]
-
-
-def tar_of(members, mode="w"):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=mode) as tar:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            tar.addfile(info, io.BytesIO(content))
-    return buffer.getvalue()
 
 
 def class_files(label):

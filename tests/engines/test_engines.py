@@ -11,7 +11,7 @@ from common.engines.protocol import EngineConfig, Placement
 from common.model.resnet import Network
 from common.settings.schema import TrainSettings, UpdateSettings
 from common.training.context import RunContext
-from tests.support import SHALLOW, make_engine, random_batch, relative_error
+from tests.support import SHALLOW, WIDE, make_engine, random_batch, relative_error
 
 PLAIN_SGD = {"optimizer": "sgd", "mom": 0, "wd": 0}
 
@@ -118,6 +118,21 @@ def test_accumulation_applies_the_mean_gradient(engine_name):
     assert engine.take_totals().samples == 32
     for name, found in engine.state([f"momentum/{n}" for n in SHALLOW.parameters]).items():
         assert relative_error(found, (steps[0][name] + steps[1][name]) / 2) < 1e-5, name
+
+
+def test_updating_bn_statistics_moves_them_as_a_step_does_and_nothing_else(cpu_path):
+    network = WIDE if cpu_path.wide else SHALLOW
+    stepped, updated = (
+        make_engine(cpu_path.engine, network, fused=cpu_path.wide, accumulate=2) for _ in range(2)
+    )
+    stepped.accumulate(*random_batch(0))
+    updated.update_bn_stats(random_batch(0)[0])
+    np.testing.assert_equal(updated.state(), stepped.state())
+
+    stepped = make_engine(cpu_path.engine, network, fused=cpu_path.wide, accumulate=2)
+    for engine in (stepped, updated):
+        engine.train_step(*random_batch(1), lr=1)
+    np.testing.assert_equal(updated.state(network.parameters), stepped.state(network.parameters))
 
 
 def test_warm_up_leaves_no_trace(engine_name):

@@ -40,7 +40,7 @@ def test_ten_losses_are_the_stored_ones(engine_name):
 def test_it_learns(tmp_path):
     words = ["--config=demo", "--engine=torch", "--seed=1", "--output-dir", tmp_path]
     done = rn50(
-        "train", *words, "--num-epochs=2", "--accuracy-threshold=0.5", "--keep-checkpoints=0"
+        "train", *words, "--num-epochs=1", "--accuracy-threshold=0.5", "--keep-checkpoints=0"
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert metrics(tmp_path, "eval")[-1]["top1"] >= 0.5

@@ -1,6 +1,7 @@
 """Logs of closed ImageNet runs that never took place."""
 
 import json
+from datetime import datetime
 
 from tests.support import plan, write
 
@@ -8,8 +9,11 @@ HOSTILE = "<script>alert(1)</script> $(touch x) ../*[a] $\\frac$"
 LOGGED = plan("imagenet-8xh100", 8)["logged"]
 
 
-def closed_log(index, minutes, epochs=35, top1=0.76, platform="Test", benchmark="resnet"):
-    start, end = index * 10**7, index * 10**7 + round(minutes * 60_000)
+def closed_log(
+    index, minutes, epochs=35, top1=0.76, platform="Test", benchmark="resnet", day="2024-05-01"
+):
+    start = int(datetime.fromisoformat(day).timestamp()) * 1000 + index * 10**7
+    end = start + round(minutes * 60_000)
     header = {"benchmark": benchmark, "org": "Org", "division": "closed", "status": "onprem"}
     events = [
         (start, f"submission_{k}", v, {}) for k, v in (header | {"platform": platform}).items()

@@ -33,6 +33,11 @@ def test_each_departure_breaks_one_rule(change):
     assert len(broken("imagenet-8xh100", *change.split())) == 1
 
 
+def test_momentum_is_free_from_32k():
+    assert broken("imagenet-8xh100", "--global-batch-size=32256", "--mom=0.95") == []
+    assert broken("imagenet-8xh100", "--global-batch-size=31744", "--mom=0.95") == ["momentum 0.9"]
+
+
 def test_what_the_rules_leave_free():
     free = "--lr=23 --warmup-epochs=32 --num-epochs=78 --wd=2.5e-5 --batch-size=4096 --mom=0.95"
     assert broken("imagenet-8xh100", *free.split()) == []

@@ -54,6 +54,27 @@ def test_an_error_that_only_the_package_checker_finds_fails_the_package(tmp_path
     assert (done.returncode, outcomes["rcp"], outcomes["package"]) == (1, "passed", "failed")
 
 
+@pytest.mark.parametrize(
+    ("day", "ruleset", "is_scaled"),
+    [
+        ("2021-05-10", None, False),
+        ("2022-05-10", None, False),
+        ("2022-10-01", None, True),
+        ("2022-05-10", "2.1.0", True),
+        ("2024-05-01", "2.0.0", False),
+    ],
+)
+def test_scaling_begins_in_september_2022(tmp_path, day, ruleset, is_scaled):
+    logs = read_logs([write_set(tmp_path, [1, 2, 3, 4, 5], day=day)])
+    assert (scoring.score(logs, ruleset).minutes > 3 + 1e-9) == is_scaled
+
+
+def test_what_macos_leaves_beside_logs_is_ignored(tmp_path):
+    write(tmp_path / "run.log", closed_log(0, 1))
+    write(tmp_path / "._run.log", b"\0\5\26\7")
+    assert [log.path.name for log in read_logs([tmp_path])] == ["run.log"]
+
+
 def test_sets_that_have_no_score(tmp_path):
     assert score(write_set(tmp_path / "a", [1, 2, 3, 4, 5], missed=[0, 1])).status == 3
     too_quick = score(write_set(tmp_path / "b", [1, 2, 3, 4, 5], epochs=31))

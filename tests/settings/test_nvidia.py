@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 from pathlib import Path
@@ -12,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging import rcp_checker
 
+from common.cli import main
 from common.engines.update_rule import weight_decay
 from common.errors import InputError
 from common.model.resnet import Network
 from common.settings import presets
-from tests.support import ROOT, launch, parse, plan, small_run, write
+from tests.support import ROOT, folders, launch, parse, plan, small_run, write
 
 SHARED = (
     "KVSTORE=horovod LRSCHED=pow2 LABELSMOOTHING=0.1 EVAL_PERIOD=4 DGXNGPU=8 DGXNNODES=1 MOM=0.9"
@@ -102,6 +104,28 @@ def test_a_crlf_config_keeps_its_batch_on_one_gpu_from_nvidias_own_folder(tmp_pa
     assert (found["batch_size"], found["accumulate"], found["global_batch_size"]) == (400, 8, 3200)
 
 
+@pytest.mark.parametrize("prefix", ["", "NF", "PG"])
+def test_gpus_and_nodes_may_have_a_submitters_own_names(prefix):
+    config = H100.replace("DGXNNODES=1", "DGXNNODES=2").replace("DGX", prefix) + " RANKS=1"
+    assert json.loads(run_and_time(config, "--dry-run").stdout)["global_batch_size"] == 6400
+
+
+@pytest.mark.parametrize(
+    ("config", "ending", "remedy"),
+    [
+        ("MXNET_HOROVOD_NUM_GROUPS=20", "", "set -a; source"),
+        (H100.replace("DGXNGPU=8", ""), "", "export DGXNGPU and DGXNNODES"),
+        (H100.replace("DGXNGPU=8", ""), "\r", "Windows line ends"),
+        (H100.replace("LRSCHED=pow2", ""), "\r", "Windows line ends"),
+        (H100 + " NGPU=4", "", "DGXNGPU is 8 and NGPU is 4"),
+    ],
+    ids=range(5),
+)
+def test_half_a_config_is_refused_with_the_remedy(config, ending, remedy):
+    done = run_and_time(config, "--dry-run", ending=ending)
+    assert (done.returncode, remedy in done.stderr) == (2, True), done.stderr
+
+
 def test_a_gpu_count_alone_picks_a_recipe():
     found = json.loads(run_and_time("DGXNNODES=2 DGXNGPU=8", "--dry-run", "--mom=0.8").stdout)
     assert (found["global_batch_size"], found["batch_size"]) == (3264, 204)
@@ -109,7 +133,12 @@ def test_a_gpu_count_alone_picks_a_recipe():
 
 
 def test_the_whole_command_line_is_accepted():
-    done = launch("train.py", *WHOLE_LINE.split(), "--dry-run", "--json")
+    assert (
+        "/data/train.rec does not exist"
+        in launch("train.py", *WHOLE_LINE.split(), "--dry-run").stderr
+    )
+    without_data = re.sub(r"--data-\S+\s+\S+", "", WHOLE_LINE)
+    done = launch("train.py", *without_data.split(), "--dry-run", "--json")
     found = json.loads(done.stdout)
     assert {key: found["logged"][key] for key in H100_LOG} == H100_LOG
     assert (found["division"], found["settings"]["wd_form"]) == ("closed", "nvidia")
@@ -136,6 +165,21 @@ def test_a_dry_run_reads_the_data_that_is_there_and_writes_nothing(tiny, tmp_pat
     assert json.loads(launch(*words).stdout)["steps_per_epoch"] == 3
     assert "holds 21 images, not the 20" in launch(*words, "--num-examples=20").stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_refuses_what_training_refuses(tiny, tmp_path, capsys):
+    one_class = folders(tmp_path / "val", *(f"red/{n}.jpg" for n in range(3)))
+    for val in ([], [f"--data-val={tmp_path / 'mistyped'}"], [f"--data-val={one_class}"]):
+        words = [
+            "train",
+            f"--data-train={tiny / 'train'}",
+            *val,
+            f"--output-dir={tmp_path / 'run'}",
+        ]
+        verdicts = []
+        for mode in (["--dry-run"], ["--engine=mxnet"]):
+            verdicts.append((main([*words, *mode]), capsys.readouterr().err))
+        assert verdicts[0] == verdicts[1] and verdicts[0][0] == 2
 
 
 def test_rcp_presets_are_the_official_points():

@@ -21,6 +21,42 @@ def test_flags_go_on_top_of_the_preset():
     assert parse("--config", "demo").batching(2).batch_size == 64
 
 
+def test_each_optimizer_brings_its_own_rate(tmp_path):
+    def rate(*words):
+        return parse("--data-train=t", "--data-val=v", *words).lr
+
+    assert rate("--optimizer=adamw") == rate("--config=imagenette", "--optimizer=adamw") == 1e-3
+    assert rate("--config", write(tmp_path / "a.toml", 'base = "demo"\noptimizer = "sgd"')) == 0.05
+    assert rate("--optimizer=adamw", "--lr=0.5") == 0.5
+    assert rate("--config=imagenet-8xh100", "--optimizer=sgdwfastlars") == 11
+
+
+def test_a_warmup_that_nobody_typed_fits_a_short_run():
+    for below in (
+        ["--data-train=t", "--data-val=v"],
+        ["--config=imagenette", "--data-train=t", "--data-val=v"],
+    ):
+        assert parse(*below, "--num-epochs=1").warmup_epochs == 0.25
+        assert parse(*below, "--num-epochs=2").warmup_epochs == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--batch-size=1", "a batch of 1 at 32 px cannot train"),
+        ("--batch-size=1 --image-shape=64 --first-size=0.5", "a batch of 1 at 32 px"),
+        (
+            "--global-batch-size=127 --max-batch-size=64 --image-shape=224",
+            "too small for batch norm",
+        ),
+        ("--global-batch-size=106 --max-batch-size=50", "too small for batch norm"),
+    ],
+)
+def test_batches_that_cannot_train_are_refused(words, message):
+    with pytest.raises(InputError, match=message):
+        parse("--config=demo", *words.split()).fitted(ranks=1).batching(ranks=1)
+
+
 def test_a_config_file_as_people_save_it(tmp_path):
     text = (
         '\ufeffData-Train = "t"\r\n\r\ndata_val = "/v"\r\nimage_shape = [4, 64, 64]\r\nLR = 3\r\n'

@@ -1,158 +1,164 @@
-"""Reads the rows of a label file: .lst, Kaggle's CSV, "name label" text, or ImageNet's devkit."""
+"""Recognises a label file's kind, and finds the one that belongs to a set of images."""
 
-import csv
-import io
-import re
-import tarfile
-import zlib
-from collections.abc import Callable, Iterator
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from ...errors import InputError
-from ...files import reading, refuse_above
-from ..classes import WORDNET_ID, without_description
-from .image_files import IMAGE_SUFFIXES, is_image_name
+from ...files import visible_entries
+from . import imagenet_labels
+from .columns import is_label_title
+from .image_files import FileStore, is_image_name
+from .imagenet_labels import DEVKIT
+from .name_index import NameIndex
+from .split_names import split_of
+from .tables import Row, Table
 
-LABEL_SUFFIXES = (".lst", ".csv", ".tsv", ".txt")
-DEVKIT = "ILSVRC2012_devkit_t12"
-MAX_LABEL_FILE_BYTES = 4 << 30
-_MAX_LINE = 1 << 16
-_MAX_DEVKIT_BYTES = 64 << 20
-_DEVKIT_FILES = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
-_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
-# The first separator after the file's extension is the row's; a name may hold the others.
-_AFTER_NAME = re.compile(rf"(?:{_SUFFIX})\"? *([\t,; ])", re.IGNORECASE)
-_SPACED_NAME = re.compile(rf"(.+?(?:{_SUFFIX})|\S+) +(.*)", re.IGNORECASE)
-_SPACED_LST = re.compile(rf"(\d+) +([\d.]+) +(.+(?:{_SUFFIX}))", re.IGNORECASE)
-_NAME_TITLE = re.compile(r"(image|img|file)[ _]?(id|name|path)?|path|name", re.IGNORECASE)
-_LABEL_TITLE = re.compile(r"label|class|category|target|PredictionString", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+(\.\d*)?")
-_SEVERAL_NUMBERS = re.compile(r"[-\d.]+(\s+[-\d.]+)+")
-_AMBIGUOUS = "has several columns that could be the label; head one of them 'label'"
-_INCOMPLETE = "needs a name and a label"
+TABLE_SUFFIXES = (".lst", ".csv", ".tsv", ".txt")
+KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
+_ID_LISTS = ("synset_labels.txt", "imagenet_2012_validation_synset_labels.txt")
+_IMAGE_FOLDERS = ("images", "imgs", "img", "pictures", "photos", "jpegimages")
+_NAME_IT = "--data-val-labels, --data-train-labels or --labels"
 
 
-class Row(NamedTuple):
-    line: int
-    name: str
-    label: str
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    description: str
+    rows: Callable[[], Iterator[Row]]
+    # Nothing but its place says that the column holds labels, so it might count the rows.
+    is_guess: bool = False
+
+    @classmethod
+    def open(cls, path: Path, images: NameIndex, column: str | None = None) -> "LabelFile":
+        if imagenet_labels.is_devkit(path):
+            return cls(path, f"the devkit {path}", partial(imagenet_labels.devkit_rows, path))
+        if path.is_dir():
+            rows = partial(imagenet_labels.annotation_rows, path)
+            return cls(path, f"the XML annotations in {path}", rows)
+
+        table = Table.find(path, images.recogniser(path))
+        if table is None:
+            rows = partial(imagenet_labels.wordnet_id_rows, path, images.files.names)
+            return cls(path, f"the WordNet ids of {path}, in the images' sorted order", rows)
+        table = table.with_label(column)
+        is_named = column is not None or is_label_title(table.label_title)
+        is_listing = not table.header and table.name_column == 2  # im2rec's, with its row numbers
+        return cls(path, table.describe(), table.rows, is_guess=not is_named and not is_listing)
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    if path.is_dir() or path.name.endswith((".tar.gz", ".tgz", ".tar")):
-        yield from _devkit_rows(path)
-        return
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        refuse_above(path, MAX_LABEL_FILE_BYTES)
-        heading: list[str] = []
-        columns = None
-        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), start=1):
-            if len(line) == _MAX_LINE:
-                raise InputError(f"{path} line {number} is longer than {_MAX_LINE:,} characters")
-            fields = _split(line.strip(" \n"))
-            if not fields or (fields[0].startswith("#") and not any(map(is_image_name, fields))):
-                continue
-            if columns is None and not _has_titles(heading) and _is_heading(fields):
-                heading = fields
-                continue
-            try:
-                columns = columns or _find_columns(fields, heading)
-                yield columns.row(number, fields)
-            except ValueError as error:
-                raise InputError(f"{path} line {number} {error}") from None
+def tables_in(folder: Path) -> list[Path]:
+    """Kaggle's sample submission has the shape of a label file, and made-up labels."""
+    _, files = visible_entries(folder)
+    tables = (file for file in files if file.suffix.lower() in TABLE_SUFFIXES)
+    return [table for table in tables if "submission" not in table.name.lower()]
 
 
-class _Columns(NamedTuple):
-    """Fixed by the first row, so that a gap in a later one cannot shift its meaning."""
+def find_label_file(given: Path, images: NameIndex) -> Path | None:
+    """For flat images. The nearest kind of place that has one decides."""
+    given = Path(os.path.abspath(given))
+    unreadable: list[InputError] = []
 
-    name: int
-    label: int
-    width: int
+    def lists_them(table: Path) -> bool:
+        try:
+            return _lists(table, images)
+        except InputError as error:
+            unreadable.append(error)
+            return False
 
-    def row(self, number: int, fields: list[str]) -> Row:
-        if len(fields) > self.width:
-            raise ValueError("has more columns than the first row")
-        padded = fields + [""] * (self.width - len(fields))
-        name, label = padded[self.name], padded[self.label]
-        if not name or not label:
-            raise ValueError(_INCOMPLETE)
-        if _SEVERAL_NUMBERS.fullmatch(label):
-            raise ValueError(_AMBIGUOUS)
-        return Row(number, name, without_description(label))
+    name = given.name if given.is_dir() else given.stem
+    beside = tables_in(given.parent) if os.access(given.parent, os.R_OK) else []
+    namesakes = [table for table in beside if table.stem.lower() == name.lower()]
+    inside = tables_in(given) if given.is_dir() else []
+    if found := _only(filter(lists_them, inside + namesakes), given):
+        return found
+    if namesakes:
+        return _only(namesakes, given)  # reading it will say what is wrong with it
 
-
-def _split(line: str) -> list[str]:
-    after_name = _AFTER_NAME.search(line)
-    separator = after_name[1] if after_name else next((s for s in "\t;," if s in line), " ")
-    if separator == " ":
-        match = _SPACED_LST.fullmatch(line) or _SPACED_NAME.fullmatch(line)
-        fields = [field.strip('"') for field in match.groups()] if match else [line]
-    elif '"' in line:
-        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    else:
-        fields = line.split(separator)
-    fields = [field.strip() for field in fields]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
+    if found := _imagenet_label_file(given, name, images.files):
+        return found
+    if found := _only(filter(lists_them, (t for t in beside if _may_label(t, name))), given):
+        return found
+    if unreadable:
+        raise unreadable[0]
+    return None
 
 
-def _has_titles(heading: list[str]) -> bool:
-    """Column names end the heading; a title above them does not."""
-    known = (_NAME_TITLE.fullmatch(f) or _LABEL_TITLE.fullmatch(f) or f == "id" for f in heading)
-    return len(heading) > 1 and any(known)
-
-
-def _is_heading(fields: list[str]) -> bool:
-    """A title or column names: no file name, and no label that is a number or a WordNet id."""
-    labelled = len(fields) > 1 and any(_NUMBER.fullmatch(f) or WORDNET_ID.match(f) for f in fields)
-    return not labelled and not any(map(is_image_name, fields))
-
-
-def _find_columns(fields: list[str], heading: list[str]) -> _Columns:
-    def where(test: Callable[[str], object], cells: list[str] = fields) -> list[int]:
-        return [column for column, cell in enumerate(cells) if test(cell)]
-
-    titles = heading if len(heading) >= len(fields) else []
-    plain = where(lambda cell: cell and not WORDNET_ID.match(cell))
-    name = (where(is_image_name) or where(_NAME_TITLE.fullmatch, titles) or plain or [0])[0]
-    others = [column for column in range(where(bool)[0], len(fields)) if column != name]
-    # A first column of row numbers, as im2rec and pandas write.
-    unnumbered = (
-        others[1:]
-        if len(others) == 2 and others[0] < name and fields[others[0]].isdigit()
-        else others
+def refuse_flat(path: Path) -> InputError:
+    return InputError(
+        f"{path} is flat: it has no class folders and no label file was found; "
+        f"name one with {_NAME_IT}"
     )
-    for candidates in (where(_LABEL_TITLE.fullmatch, titles), where(WORDNET_ID.match), unnumbered):
-        if len(candidates) == 1 and candidates[0] != name:
-            return _Columns(name, candidates[0], max(len(fields), len(titles)))
-    if not others:
-        raise ValueError(_INCOMPLETE)
-    raise ValueError(_AMBIGUOUS)
 
 
-def _devkit_rows(path: Path) -> Iterator[Row]:
-    """The devkit numbers classes in an order of its own, so go through their WordNet ids."""
-    from scipy.io.matlab import MatReadError, loadmat
+def find_images(table: Path) -> Path:
+    """The folder whose images a table names, for when the table is given as the data."""
+    folder = table.parent
+    split = table.stem.removeprefix("LOC_").split("_")[0]
+    roots = [folder / table.stem, folder / split, folder / KAGGLE_IMAGES / split, folder]
+    roots += [folder / name for name in _IMAGE_FOLDERS]
 
-    try:
-        with reading(path):
-            meta, truth = _devkit_files(path)
-        synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
-        wordnet_ids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
-        labels = [wordnet_ids[int(word)] for word in truth.split()]
-    except (KeyError, ValueError, EOFError, zlib.error, tarfile.TarError, MatReadError) as error:
-        raise InputError(f"{path} is not a whole ILSVRC2012 devkit: {error!r}") from None
-    for number, label in enumerate(labels, start=1):
-        yield Row(number, f"ILSVRC2012_val_{number:08}.JPEG", label)
+    for root in filter(Path.is_dir, roots):
+        holds = partial(_holds, root)
+        if (found := Table.find(table, holds)) and _first_is_there(found, holds):
+            return root
+    if (found := Table.find(table, lambda name: False)) is None:
+        raise InputError(f"{table} has no rows of an image's name and its label")
+    line, cells = next(found.cells())
+    raise InputError(
+        f"{table} line {line}: {cells[found.name_column]} is not beside it; give the images' "
+        f"folder as the data, and this file with {_NAME_IT}"
+    )
 
 
-def _devkit_files(path: Path) -> list[bytes]:
-    if path.is_dir():
-        return [(path / "data" / name).read_bytes() for name in _DEVKIT_FILES]
-    refuse_above(path, _MAX_DEVKIT_BYTES)
-    with tarfile.open(path) as tar:
-        members = {Path(member.name).name: member for member in tar if member.isreg()}
-        files = (tar.extractfile(members[name]) for name in _DEVKIT_FILES)
-        return [file.read(_MAX_DEVKIT_BYTES) for file in files if file]
+def _lists(table: Path, images: NameIndex) -> bool:
+    """Tells a label file from a stray text file."""
+    is_image = images.recogniser(table)
+    found = Table.find(table, is_image)
+    return found is not None and _first_is_there(found, is_image)
+
+
+def _first_is_there(table: Table, is_image: Callable[[str], bool]) -> bool:
+    _, cells = next(table.cells(), (0, None))
+    return cells is not None and is_image(cells[table.name_column])
+
+
+def _only(candidates: Iterable[Path], images: Path) -> Path | None:
+    found = list(candidates)
+    if len(found) > 1:
+        raise InputError(f"both {found[0]} and {found[1]} could label {images}; name one")
+    return found[0] if found else None
+
+
+def _imagenet_label_file(given: Path, name: str, files: FileStore) -> Path | None:
+    above = given.parents[: len(KAGGLE_IMAGES.parts) + 1]
+    candidates = [folder / f"LOC_{name}_solution.csv" for folder in above]
+    if split_of(name) != "train":
+        candidates += [given.parent / each for each in (f"{DEVKIT}.tar.gz", DEVKIT, *_ID_LISTS)]
+
+    # ILSVRC/Data/CLS-LOC/val has its boxes in ILSVRC/Annotations/CLS-LOC/val.
+    annotations = [given.parent / "Annotations" / name, given.parent / "Annotations"]
+    for folder in above:
+        if folder.name == "Data":
+            annotations.append(folder.with_name("Annotations") / given.relative_to(folder))
+    first = Path(files.names[0]).stem
+    candidates += [folder for folder in annotations if (folder / f"{first}.xml").exists()]
+    return next(filter(Path.exists, candidates), None)
+
+
+def _may_label(table: Path, folder_name: str) -> bool:
+    """Two splits may both hold a 1.jpg, so a table that is named for another is never taken."""
+    if split := split_of(table.stem):
+        return split == split_of(folder_name) and "label" in table.stem.lower()
+    return folder_name.lower() in _IMAGE_FOLDERS
+
+
+def _holds(folder: Path, name: str) -> bool:
+    path = folder / name.replace("\\", "/")
+    if not name or not path.absolute().is_relative_to(folder.absolute()):
+        return False
+    with_suffix = glob.iglob(glob.escape(str(path)) + ".*")
+    return (is_image_name(name) and os.path.isfile(path)) or any(map(is_image_name, with_suffix))

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
-from ..classes import read_class_names
-from ..dataset import BadImage, Dataset, Extent, Names
+from ..class_names import note_lookalikes, read_class_names
+from ..dataset import REPLACED, BadImage, Dataset, Extent, Names
 from . import recordio
+from .columns import is_label_title
 from .record_index import index_records
 
 CLASS_LIST_SUFFIX = ".classes.txt"
@@ -25,6 +26,7 @@ class RecordStore:
     files: tuple[str, ...]
     firsts: np.ndarray  # each file's first sample
     bounds: np.ndarray  # each file's offsets and size in turn
+    labels: np.ndarray  # as the records had them when they were indexed
     _listings: dict[str, "_Listing"] = field(default_factory=dict)
 
     def extents(self, samples: np.ndarray) -> list[Extent]:
@@ -34,8 +36,17 @@ class RecordStore:
         files = (self.files[shard] for shard in shards.tolist())
         return list(zip(files, starts.tolist(), lengths.tolist(), strict=True))
 
-    def unwrap(self, stored: memoryview) -> memoryview:
-        return recordio.unpack(stored)[1]
+    def unwrap(self, sample: int, stored: memoryview) -> memoryview:
+        indexed = self.labels[sample]
+        try:
+            label, image = recordio.unpack(stored)
+        except BadImage:
+            if indexed < 0:  # it was damaged then too
+                raise
+            raise BadImage(REPLACED) from None
+        if indexed >= 0 and label != indexed:
+            raise BadImage(REPLACED)
+        return image
 
     def describe(self, sample: int) -> str:
         file, number, offset, source = self._locate(sample)
@@ -48,13 +59,24 @@ class RecordStore:
         file, number, _, source = self._locate(sample)
         return source or f"{os.path.basename(file)} record {number}"
 
+    def find(self, text: str) -> int | None:
+        """A listing's rows are in the order of the records, unless someone has sorted it since."""
+        for first, file in zip(self.firsts.tolist(), self.files, strict=True):
+            row = self._listing(file).names.find(text)
+            if row is not None and first + row < len(self.labels):
+                return first + row if text in self.source_name(first + row) else None
+        return None
+
+    def _listing(self, file: str) -> "_Listing":
+        if file not in self._listings:
+            self._listings[file] = _Listing(Path(file))
+        return self._listings[file]
+
     def _locate(self, sample: int) -> tuple[str, int, int, str | None]:
         shard = bisect.bisect_right(self.firsts, sample) - 1
         file = self.files[shard]
         offset = int(self.bounds[sample + shard])
-        if file not in self._listings:
-            self._listings[file] = _Listing(Path(file))
-        return file, sample - self.firsts[shard], offset, self._listings[file].name_at(offset)
+        return file, sample - self.firsts[shard], offset, self._listing(file).name_at(offset)
 
 
 class _Listing:
@@ -62,7 +84,7 @@ class _Listing:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._names = Names()
+        self.names = Names()
         ids = array("Q")
 
         ours = file.with_suffix(SOURCES_SUFFIX)
@@ -73,12 +95,12 @@ class _Listing:
         ):
             for line in filter(None, map(str.strip, lines)):
                 ids.append(int(line.partition("\t")[0]))
-                self._names.append(line.rpartition("\t")[2])
+                self.names.append(line.rpartition("\t")[2])
         self._rows = np.argsort(ids)
         self._ids = np.sort(ids)
 
     def name_at(self, offset: int) -> str | None:
-        if not self._names:
+        if not self.names:
             return None
         with suppress(OSError, BadImage), self._file.open("rb", buffering=0) as records:
             record_id, _ = recordio.identify(
@@ -86,7 +108,7 @@ class _Listing:
             )
             place = self._ids.searchsorted(np.uint64(record_id))
             if place < len(self._ids) and self._ids[place] == record_id:
-                return self._names[self._rows[place]]
+                return self.names[self._rows[place]]
         return None
 
 
@@ -98,8 +120,6 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
             f"{path} mixes {files[0].name} with {files[-1].name}; name one file, or shards "
             "that differ only in a number, as in 'train_*.rec'"
         )
-    if path.is_dir():
-        _refuse_gaps(path, files)
 
     indexes = [index_records(file, idx or file.with_suffix(".idx")) for file in files]
     counts = [len(index.labels) for index in indexes]
@@ -107,17 +127,29 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
         tuple(str(file.absolute()) for file in files),
         np.cumsum([0, *counts[:-1]]),
         _joined([index.bounds for index in indexes]),
+        _joined([index.labels for index in indexes]),
     )
 
     lists = {_class_list(file) for file in files}
     if len(lists) > 1:
         raise InputError(f"the shards of {path} have different class lists")
     class_names = lists.pop()
-    labels = _joined([index.labels for index in indexes])
-    if class_names:
-        labels[labels >= len(class_names)] = -1
+    labels = store.labels
     notes = tuple(index.note for index in indexes if index.note)
-    return Dataset(path, store, labels, class_names, notes, any(map(_is_resized, files)))
+    form = "RecordIO" if len(files) == 1 else f"{len(files):,} RecordIO shards"
+
+    if class_names:
+        listing = files[0].with_suffix(CLASS_LIST_SUFFIX)
+        if is_label_title(class_names[0]) and labels.max() == len(class_names) - 2:
+            raise InputError(
+                f"{listing} starts with {class_names[0]}, which may be a header or class 0, and "
+                "its last class has no image; remove a header"
+            )
+        if labels.max() >= len(class_names):
+            labels = np.where(labels < len(class_names), labels, -1)
+        notes += note_lookalikes(class_names, listing)
+        form += f", with the class names of {listing.name}"
+    return Dataset(path, store, labels, form, class_names, notes, any(map(_is_resized, files)))
 
 
 def label_fault(data: Dataset, sample: int) -> InputError:
@@ -140,15 +172,6 @@ def _is_resized(file: Path) -> bool:
     with suppress(BadImage), file.open("rb") as records:
         return recordio.identify(records.read(recordio.HEAD_BYTES))[1]
     return False
-
-
-def _refuse_gaps(folder: Path, files: list[Path]) -> None:
-    numbers = (map(int, re.findall(r"\d+", file.stem)) for file in files)
-    for place in map(set, zip(*numbers, strict=False)):
-        if absent := next((n + 1 for n in sorted(place)[:-1] if n + 1 not in place), None):
-            raise InputError(
-                f"{folder} lacks shard {absent}; to use the rest, give a pattern like 'train_*.rec'"
-            )
 
 
 def _class_list(file: Path) -> tuple[str, ...] | None:

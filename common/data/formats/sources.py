@@ -1,117 +1,183 @@
 """Recognises the form that a data set is in, and opens it."""
 
-import glob
-import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import InputError
-from ...files import reading
+from ...files import reading, visible_entries
 from ...settings.locations import Location
+from ..class_names import WORDNET_ID
 from ..dataset import Dataset
-from .image_files import has_images, list_images
-from .label_files import DEVKIT, LABEL_SUFFIXES, read_rows
-from .labelling import is_flat, label_by_file, label_by_folder
+from . import shards
+from .image_files import FileStore, has_images, list_folder, list_tars
+from .label_files import (
+    TABLE_SUFFIXES,
+    LabelFile,
+    find_images,
+    find_label_file,
+    refuse_flat,
+    tables_in,
+)
+from .labelling import is_flat, label_by_file, label_by_folder, label_by_name
+from .name_index import NameIndex
 from .records import label_fault, open_records
+from .split_names import split_of
 
-KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
+_COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst", ".7z")
 
 
-def open_dataset(location: Location) -> Dataset:
+def open_dataset(location: Location, takes_shards: bool = False) -> Dataset:
     """A data set in which every sample has a label."""
-    data = open_unchecked(location)
+    data = open_unchecked(location, takes_shards)
     if data.labels.min() < 0:
         raise label_fault(data, int(data.labels.argmin()))
     return data
 
 
-def open_unchecked(location: Location) -> Dataset:
+def open_unchecked(location: Location, takes_shards: bool = False) -> Dataset:
     """Like `open_dataset`, but a damaged record stays in, with the label -1."""
     paths = location.paths()
-    path = paths[0]
-    label_file = location.labels
+    path = paths[0] if len(paths) == 1 else location.given
     with reading(path):
-        shards = _files_with(path, (".rec",)) if len(paths) == 1 and path.is_dir() else []
-        if shards and not has_images(path):
-            paths = shards
-        if len(paths) > 1 or _is_records(paths[0]):
-            if label_file:
-                raise InputError(f"{path} has its labels inside, so {label_file} cannot be used")
-            return open_records(location.given, paths, location.index)
+        archives = _archives(location, paths)
+        if archives and _is_records(archives[0]):
+            _refuse_label_file(location, path)
+            return open_records(location.given, archives, location.index)
         if location.index:
             raise InputError(f"{path} is not RecordIO, so {location.index} cannot be used")
-        if path.is_file() and path.suffix.lower() in LABEL_SUFFIXES:
-            return label_by_file(path, list_images(_images_of(path)), path, whole=False)
-        files = list_images(path)
-        if not files.names:
-            raise InputError(f"{path} holds no images")
-        if label_file or is_flat(files):
-            return label_by_file(path, files, label_file or _labels_of(path), whole=True)
-        return label_by_folder(path, files)
+
+        if archives and (kind := shards.format_of(archives[0])):
+            if not takes_shards:
+                raise _needs_packing(path, kind)
+            _refuse_label_file(location, path)
+            return shards.open_shards(path, archives, kind, location.label_column)
+
+        if archives:
+            return _label_images(location, path, list_tars(path, archives))
+        if path.is_dir():
+            return _label_images(location, path, list_folder(path))
+        images = NameIndex(list_folder(find_images(path)))
+        return label_by_file(
+            path, images, LabelFile.open(path, images, location.label_column), whole=False
+        )
+
+
+def archives_in(folder: Path) -> list[Path]:
+    """The files of a folder that hold many images each. Of two kinds, RecordIO comes first."""
+    _, files = visible_entries(folder)
+    records = [file for file in files if file.suffix.lower() == ".rec"]
+    tars = [file for file in files if file.suffix.lower() == ".tar"]
+    return records or list(filter(shards.format_by_name, files)) or tars
+
+
+def _archives(location: Location, paths: list[Path]) -> list[Path]:
+    """None for a folder of images or for a label file."""
+    first = paths[0]
+    if not first.is_dir() and not first.is_file():
+        raise InputError(f"{first} is neither a file nor a folder")
+    if first.name.lower().endswith(_COMPRESSED):
+        raise InputError(f"{first} is compressed; unpack it first")
+    if len(paths) == 1 and first.is_file() and first.suffix.lower() in TABLE_SUFFIXES:
+        return []
+
+    archives = paths
+    if len(paths) == 1 and first.is_dir():
+        archives = archives_in(first)
+        if archives and has_images(first):
+            _refuse_half_unpacked(first, archives)
+            return []
+
+    if not _is_records(first := archives[0] if archives else first):
+        _refuse_mixed_splits(location.given, archives)
+    is_class = bool(WORDNET_ID.match(first.stem))
+    if archives and location.given.is_dir() and not is_class:
+        shards.refuse_gaps(location.given, archives)
+    return archives
 
 
 def _is_records(path: Path) -> bool:
-    if not path.is_dir() and not path.is_file():
-        raise InputError(f"{path} is neither a file nor a folder")
-    if path.name.lower().endswith((".gz", ".tgz", ".zip", ".bz2", ".xz")):
-        raise InputError(f"{path} is compressed; unpack it first")
-    return path.is_file() and path.suffix.lower() not in (*LABEL_SUFFIXES, ".tar")
+    """RecordIO has no fixed extension, so it is any file that is nothing else."""
+    return not path.is_dir() and path.suffix.lower() != ".tar" and not shards.format_by_name(path)
 
 
-def _files_with(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    with os.scandir(folder) as entries:
-        names = [e.name for e in entries if e.name.lower().endswith(suffixes) and e.is_file()]
-    return [folder / name for name in sorted(names) if not name.startswith(".")]
+def _label_images(location: Location, path: Path, files: FileStore) -> Dataset:
+    if not files.names:
+        raise InputError(f"{path} holds no images")
+
+    # A folder that holds them all is a wrapper, as in val/images, unless it is the only class.
+    wrapper = files.common_folder
+    unwrapped = files.inside(wrapper) if wrapper else files
+    images = NameIndex(unwrapped)
+    label_file = location.labels
+    if label_file is None and is_flat(unwrapped):
+        label_file = find_label_file(path, images)
+        if label_file is None and wrapper:
+            label_file = find_label_file(path / wrapper, images)
+    if label_file:
+        return label_by_file(
+            path, images, LabelFile.open(label_file, images, location.label_column), whole=True
+        )
+
+    if not is_flat(unwrapped):
+        form = "class folders" + (f" in {wrapper}" if wrapper else "")
+        if files.archives:
+            form += f" in {len(files.archives):,} tar(s)"
+        data = label_by_folder(path, unwrapped, form)
+        _refuse_contrary_table(data, images)
+        return data
+    if by_name := label_by_name(path, unwrapped):
+        return by_name
+    if not wrapper:
+        raise refuse_flat(path)
+    return label_by_folder(path, files, "class folders")
 
 
-def _labels_of(images: Path) -> Path:
-    """The one label file that belongs to a flat folder or tar."""
-    images = Path(os.path.abspath(images))
-    inside = _files_with(images, LABEL_SUFFIXES) if images.is_dir() else []
-    beside = [f for f in _files_with(images.parent, LABEL_SUFFIXES) if f.stem == images.stem]
-    above = images.parents[: len(KAGGLE_IMAGES.parts) + 1]
-    kaggle = [folder / f"LOC_{images.name}_solution.csv" for folder in above]
-    devkits = [images.parent / name for name in (DEVKIT + ".tar.gz", DEVKIT)]
-    for candidates in (inside + beside, kaggle, devkits[:1], devkits[1:]):
-        found = [f for f in candidates if f.exists() and (f in devkits or _lists(f, images))]
-        if len(found) > 1:
-            raise InputError(f"both {found[0]} and {found[1]} could label {images}; name one")
-        if found:
-            return found[0]
-    if len(beside) == 1:
-        return beside[0]  # reading it will say what is wrong with it
-    raise InputError(
-        f"{images} is flat: it has no class folders and no label file was found; "
-        "name one with --data-val-labels, --data-train-labels or --labels"
+def _refuse_contrary_table(data: Dataset, images: NameIndex) -> None:
+    """Folders such as part1 and part2 are no classes, if a table beside them labels the images."""
+    for table in tables_in(data.path) if data.path.is_dir() else ():
+        try:
+            labelled = label_by_file(data.path, images, LabelFile.open(table, images), whole=True)
+        except InputError:  # it is about something else
+            continue
+        if len(labelled) != len(data):
+            continue
+        pairs = np.unique(np.column_stack([data.labels, labelled.labels]), axis=0)
+        if len(pairs) > data.class_count:
+            raise InputError(
+                f"the folders of {data.path} and {table} give its images different classes; name "
+                "that file as the labels, or move it away to go by the folders"
+            )
+
+
+def _refuse_label_file(location: Location, path: Path) -> None:
+    if location.labels:
+        raise InputError(f"{path} has its labels inside, so {location.labels} cannot be used")
+
+
+def _refuse_half_unpacked(folder: Path, archives: Sequence[Path]) -> None:
+    for archive in archives:
+        unpacked = folder / archive.stem
+        is_class_tar = archive.suffix == ".tar" and WORDNET_ID.match(archive.stem)
+        if is_class_tar and not (unpacked.is_dir() and has_images(unpacked)):
+            raise InputError(f"{folder} holds images, but {archive.name} is not unpacked yet")
+
+
+def _refuse_mixed_splits(path: Path, archives: Sequence[Path]) -> None:
+    splits = {split_of(archive.name) for archive in archives}
+    if len(splits) > 1 and None not in splits:
+        kind = shards.format_of(archives[0])
+        raise InputError(
+            f"{path} holds {kind or 'tar'} files of several splits; name one with a pattern like "
+            f"'*train*', or pack them all with: rn50 prepare {shlex.quote(str(path))} data"
+        )
+
+
+def _needs_packing(path: Path, kind: shards.ShardFormat) -> InputError:
+    packed = f"data/{split_of(path.name) or 'train'}.rec"
+    return InputError(
+        f"{path} is {kind}, which is too slow to read at random; pack it once with: "
+        f"rn50 prepare {shlex.quote(str(path))} {packed}"
     )
-
-
-def _images_of(label_file: Path) -> Path:
-    folder = label_file.parent
-    split = label_file.stem.removeprefix("LOC_").split("_")[0]
-    candidates = (folder / label_file.stem, folder / split, folder / KAGGLE_IMAGES / split, folder)
-    first = next(read_rows(label_file), None)
-    if first is None:
-        raise InputError(f"{label_file} has no rows of an image's name and its label")
-    for root in (*candidates, folder / "images"):
-        if _holds(root, first.name):
-            return root
-    raise InputError(
-        f"{label_file} line {first.line}: {first.name} is not beside it; give the images' folder "
-        "as the data, and this file with --data-val-labels, --data-train-labels or --labels"
-    )
-
-
-def _lists(candidate: Path, images: Path) -> bool:
-    """Tells a label file from a stray text file."""
-    try:
-        first = next(read_rows(candidate), None)
-    except InputError:
-        return False
-    return first is not None and (images.is_file() or _holds(images, first.name))
-
-
-def _holds(folder: Path, name: str) -> bool:
-    path = folder / name.replace("\\", "/")
-    if not folder.is_dir() or not path.absolute().is_relative_to(folder.absolute()):
-        return False
-    return os.path.isfile(path) or any(glob.iglob(glob.escape(str(path)) + ".*"))

@@ -1,13 +1,15 @@
 """Writes a data set as shuffled RecordIO, with its index, listing and class list."""
 
+import filecmp
 import io
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from ...errors import InputError
@@ -16,24 +18,30 @@ from .. import images
 from ..dataset import BadImage, Dataset
 from ..formats import recordio
 from ..formats.records import CLASS_LIST_SUFFIX, SOURCES_SUFFIX
-from .parallel import map_ahead
+from .scan import Group, scan
 
 # The .rec comes last, so that it appears only once the others are in place.
 _SUFFIXES = (".idx", SOURCES_SUFFIX, CLASS_LIST_SUFFIX, ".rec")
-_RECORDS_A_TASK = 64
 _JPEG_QUALITY = 95
 _ONE_LINE = str.maketrans("\t\r\n", "???")
 
-Record = list[bytes | memoryview]
+
+class _Record(NamedTuple):
+    sample: int
+    pieces: list[bytes | memoryview]
 
 
-def refuse_existing(data: Dataset, target: Path) -> None:
-    paths = [target]
+def refuse_unpackable(data: Dataset, target: Path, may_exist: bool = False) -> None:
+    paths = [] if may_exist else [target]
     if not data.class_names:  # an old class list would give its names to these labels
         paths.append(target.with_suffix(CLASS_LIST_SUFFIX))
     for path in paths:
         if os.path.lexists(path):
-            raise InputError(f"{path} exists; remove it or name another output")
+            raise _exists(path)
+
+    for name in data.class_names or ():
+        if name != name.encode(errors="replace").decode():
+            raise InputError(f"{data.path}: the class name {name!a} is not UTF-8; rename it")
 
 
 def pack_dataset(
@@ -43,20 +51,34 @@ def pack_dataset(
     max_side: int | None = None,
     threads: int = 1,
     on_progress: Callable[[int], None] = lambda count: None,
+    may_exist: bool = False,
 ) -> None:
-    order = np.random.default_rng(seed).permutation(len(data))
+    """With `may_exist`, a target is left as it is if it holds just what would be written."""
     with writing(target), _scratch_folder(target) as scratch:
-        refuse_existing(data, target)
+        refuse_unpackable(data, target, may_exist)
         parts = {suffix: scratch / suffix.replace(".", "_") for suffix in _SUFFIXES}
-        _write_records(parts, _records(data, order, max_side, threads), on_progress)
-        _write_sources(parts[SOURCES_SUFFIX], data, order)
+        groups = scan(data, partial(_pack_group, data, max_side), threads, seed)
+        _write_records(parts, data, groups, on_progress)
         if data.class_names:
-            parts[CLASS_LIST_SUFFIX].write_bytes(os.fsencode("\n".join(data.class_names) + "\n"))
+            parts[CLASS_LIST_SUFFIX].write_text("\n".join(data.class_names) + "\n", "utf-8")
         else:
             del parts[CLASS_LIST_SUFFIX]
-        sync(*parts.values())
-        for suffix, part in parts.items():
-            part.replace(target.with_suffix(suffix))
+
+        targets = {part: target.with_suffix(suffix) for suffix, part in parts.items()}
+        if os.path.lexists(target):
+            if not all(
+                old.is_file() and filecmp.cmp(new, old, shallow=False)
+                for new, old in targets.items()
+            ):
+                raise _exists(target)
+            return
+        sync(*targets)
+        for part, path in targets.items():
+            part.replace(path)
+
+
+def _exists(path: Path) -> InputError:
+    return InputError(f"{path} exists; remove it or name another output")
 
 
 @contextmanager
@@ -73,23 +95,17 @@ def _scratch_folder(target: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _records(
-    data: Dataset, order: np.ndarray, max_side: int | None, threads: int
-) -> Iterator[list[Record]]:
+def _pack_group(data: Dataset, max_side: int | None, group: Group) -> list[_Record]:
     resized = data.resized or max_side is not None
-
-    def pack_group(first: int) -> list[Record]:
-        samples = order[first : first + _RECORDS_A_TASK]
-        records = []
-        for index, (sample, image) in enumerate(zip(samples, data.read(samples), strict=True)):
-            try:
-                stored = _fitted(image, max_side)
-            except BadImage as error:
-                raise data.refusal(sample, error) from None
-            records.append(recordio.pack(stored, int(data.labels[sample]), first + index, resized))
-        return records
-
-    return map_ahead(pack_group, range(0, len(order), _RECORDS_A_TASK), threads)
+    records = []
+    for index, (sample, image) in enumerate(zip(group.samples.tolist(), group.read(), strict=True)):
+        try:
+            stored = _fitted(image, max_side)
+        except BadImage as error:
+            raise data.refusal(sample, error) from None
+        pieces = recordio.pack(stored, int(data.labels[sample]), group.first + index, resized)
+        records.append(_Record(sample, pieces))
+    return records
 
 
 def _fitted(image: memoryview, max_side: int | None) -> bytes | memoryview:
@@ -105,24 +121,26 @@ def _fitted(image: memoryview, max_side: int | None) -> bytes | memoryview:
 
 
 def _write_records(
-    parts: dict[str, Path], groups: Iterator[list[Record]], on_progress: Callable[[int], None]
+    parts: dict[str, Path],
+    data: Dataset,
+    groups: Iterator[list[_Record]],
+    on_progress: Callable[[int], None],
 ) -> None:
-    with parts[".rec"].open("wb") as records, parts[".idx"].open("w") as index:
+    with (
+        parts[".rec"].open("wb") as records,
+        parts[".idx"].open("w") as index,
+        parts[SOURCES_SUFFIX].open("w", encoding="utf-8", errors="surrogateescape") as listing,
+    ):
         number = offset = 0
         for group in groups:
             start = offset
-            for record in group:
+            for sample, pieces in group:
+                name = data.store.source_name(sample).translate(_ONE_LINE)
+                listing.write(f"{number}\t{data.labels[sample]}\t{name}\n")
                 index.write(f"{number}\t{offset}\n")
-                records.writelines(record)
+                records.writelines(pieces)
                 number += 1
-                offset += sum(map(len, record))
+                offset += sum(map(len, pieces))
             # Start writing to disk now, or the final sync has it all to do.
             os.posix_fadvise(records.fileno(), start, offset - start, os.POSIX_FADV_DONTNEED)
             on_progress(len(group))
-
-
-def _write_sources(path: Path, data: Dataset, order: np.ndarray) -> None:
-    with path.open("w", encoding="utf-8", errors="surrogateescape") as listing:
-        for number, sample in enumerate(order):
-            name = data.store.source_name(sample).translate(_ONE_LINE)
-            listing.write(f"{number}\t{data.labels[sample]}\t{name}\n")

@@ -64,6 +64,11 @@ class MxnetEngine:
         started = time.perf_counter()
         self._step.train(self._feed(images, labels), lr, started)
 
+    def update_bn_stats(self, images: Images) -> None:
+        assert self._step
+        self._state_changed()
+        self._step.update_bn_stats(self._feed(images))
+
     def take_totals(self) -> Totals:
         if self._step:
             return self._step.take_totals()

@@ -53,6 +53,12 @@ class Step:
         self._update(lr)
         self._busy.watch(started, self._model.weights[self._stem].sum())
 
+    def update_bn_stats(self, images: NDArray) -> None:
+        executor = self._executor(images)
+        executor.forward(is_train=True)
+        executor.backward()  # on a CPU, this is what moves them
+        self._clear_accumulated()
+
     def take_totals(self) -> Totals:
         busy_seconds = self._busy.take_seconds()
         nd.waitall()
@@ -89,6 +95,9 @@ class Step:
         skipped = 1 - is_finite
         self._totals += nd.concat(self._pending, skipped, dim=0)
         self._pending[:] = 0
+        self._clear_accumulated()
+
+    def _clear_accumulated(self) -> None:
         if self._accumulates:
             nd.reset_arrays(*self._grads.values(), num_arrays=len(self._grads))
 

@@ -80,6 +80,9 @@ class TorchEngine:
         assert self._step
         self._runner.train(self._step, images, labels, lr)
 
+    def update_bn_stats(self, images: Images) -> None:
+        self._runner.forward(self._forward_in_training, images)
+
     def take_totals(self) -> Totals:
         loss = samples = skipped = 0.0
         if self._step:
@@ -94,6 +97,10 @@ class TorchEngine:
     @torch.no_grad()
     def _predict(self, images: Tensor) -> Tensor:
         return self._model.head(self._trunk.forward(images, training=False))
+
+    def _forward_in_training(self, images: Tensor) -> None:
+        self._trunk.forward(images, training=True)
+        self._trunk.discard()
 
     def state(self, names: Collection[str] | None = None) -> State:
         return {

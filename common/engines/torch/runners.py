@@ -33,6 +33,10 @@ class CpuRunner:
         with self._busy():
             step.train(torch.from_numpy(images), _as_int64(labels), lr_tensor, self._forward_done)
 
+    def forward(self, model: Callable[[Tensor], None], images: Images) -> None:
+        with self._busy():
+            model(torch.from_numpy(images))
+
     def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> np.ndarray:
         with self._busy():
             return model(torch.from_numpy(images)).numpy()
@@ -94,6 +98,10 @@ class GpuRunner:
             step.train(pixels, self._labels, self._lr, self._forward_end.record)
 
         self._queue("train", pixels, work)
+
+    def forward(self, model: Callable[[Tensor], None], images: Images) -> None:
+        pixels = self._feed(images)
+        self._queue("forward", pixels, lambda: model(pixels))
 
     def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> np.ndarray:
         pixels = self._feed(images)

@@ -32,6 +32,9 @@ class Trunk(Protocol):
     def backward(self, gradient: Tensor, grads: Gradients, late_done: Callable[[], None]) -> None:
         """From the features' gradient. Calls `late_done` once the late blocks' are in `grads`."""
 
+    def discard(self) -> None:
+        """Frees what the forward pass kept, when no backward pass follows."""
+
 
 def choose_trunk(config: EngineConfig, model: ResNet) -> Trunk:
     if config.uses_kernels and config.placement.gpu is not None:
@@ -97,3 +100,6 @@ class PlainTrunk:
         (gradient,) = grads.backpropagate(features, gradient, self._late_weights, late_input)
         late_done()
         grads.backpropagate(early_output, gradient, self._early_weights)
+
+    def discard(self) -> None:
+        self._saved = None

@@ -44,7 +44,7 @@ class FusedPasses:
     @np.errstate(all="ignore")  # NaNs are for the meter to report
     def forward(self, pixels: np.ndarray, tensors: State, training: bool) -> np.ndarray:
         self._tensors = tensors
-        self._saved = []
+        self.discard()
         x = self._stem_forward(np.ascontiguousarray(pixels), training)
         for block in self._network.blocks:
             x = self._block(x, block, training)
@@ -66,6 +66,10 @@ class FusedPasses:
             if block is self._network.late_blocks[0]:
                 late_done()
         self._stem_backward(gradient)
+
+    def discard(self) -> None:
+        self._saved = []
+        self._stem = None
 
     def _stem_forward(self, images: np.ndarray, training: bool) -> np.ndarray:
         norm = self._conv_norm(images, self._network.stem, training)

@@ -44,6 +44,9 @@ class CpuTrunk:
             as_array(unpooled.contiguous()), self._grads, grads.accumulates, late_done
         )
 
+    def discard(self) -> None:
+        self._passes.discard()
+
 
 class OneDnnConvolutions(Convolutions):
     """For a CPU with a bf16 matrix unit, which rn50's own kernels do not use."""

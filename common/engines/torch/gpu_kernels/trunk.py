@@ -56,8 +56,7 @@ class GpuTrunk:
         self._pending: Tensors = {}
 
     def forward(self, images: Tensor, training: bool) -> Tensor:
-        for saved in (self._stem, self._blocks, self._outputs):
-            saved.clear()
+        self.discard()
         x = self._stem_forward(images, training)
         for block in self._network.blocks:
             x = self._block_forward(x, block) if training else self._block_evaluate(x, block)
@@ -76,6 +75,10 @@ class GpuTrunk:
                 late_done()
         self._stem_backward(gradient, self._stem.pop())
         self._flush(grads)
+
+    def discard(self) -> None:
+        for saved in (self._stem, self._blocks, self._outputs):
+            saved.clear()
 
     def _stem_forward(self, images: Tensor, training: bool) -> Tensor:
         model, unit = self._model, self._network.stem
