@@ -16,9 +16,10 @@ from common.acceptance import timing
 from common.cli import main as rn50
 from common.data.pipeline.batches import synthetic_batch
 from common.data.pipeline.pillow_decoder import PillowDecoder
-from common.distributed.cluster import Cluster, launched_size
+from common.distributed.cluster import Cluster
 from common.distributed.gpus import visible_gpus
 from common.distributed.hardware import cpu_name
+from common.distributed.joining import join, launched_size
 from common.distributed.versions import versions
 from common.engines.protocol import WARM_UP_STEPS
 from common.engines.selftest.step_trial import calm_state, relative_error, tinted_noise
@@ -91,7 +92,7 @@ def one_step(engine):
 def values(options):
     """The path that the self-test picked, on every GPU and through the allreduce, against the plain
     path on the CPU."""
-    cluster = Cluster.join()
+    cluster = join(600)
     say = Terminal(cluster.is_root).say
     default = make_context(options, cluster)
     default = default.with_proven_step(Network(2), [default.settings.image_size], say)
@@ -114,8 +115,9 @@ def values(options):
         found = one_step(engine)
 
         errors = {name: relative_error(found[name], expected[name]) for name in expected}
-        worst = {name: np.max(cluster.allgather(error)) for name, error in errors.items()}
-        same = len(set(cluster.allgather(hashlib.sha256(found["update"]).digest()))) == 1
+        worst = {name: cluster.allreduce_max(error)[0] for name, error in errors.items()}
+        digest = hashlib.sha256(found["update"]).digest()
+        same = not cluster.allreduce_any(digest != cluster.broadcast(digest))[0]
         shown = ", ".join(f"{name} {error:.1e}" for name, error in worst.items())
         say(f"{optimizer}, {engine.description}: errors of {shown}; all ranks alike: {same}")
         passed &= same and all(error < TOLERANCES[dtype] for error in worst.values())

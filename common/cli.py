@@ -5,13 +5,19 @@ import importlib
 import io
 import sys
 import traceback
+from argparse import Namespace
+from dataclasses import dataclass, field
+from types import ModuleType
 
 from . import __version__
 from .distributed.cluster import Cluster
 from .distributed.hardware import allow_many_open_files, keep_freed_memory
+from .distributed.joining import join, launched_rank
 from .errors import Exit, InputError, RunError
+from .launchers import series
 from .settings.fields import suggest
-from .settings.parser import Parser
+from .settings.parser import Parser, resolve
+from .settings.schema import TimeoutSettings
 from .terminal import Terminal, complain
 
 COMMANDS = {
@@ -22,13 +28,26 @@ COMMANDS = {
     "verify": "decode a whole data set and name every bad image",
     "bench": "time a part of training alone",
     "doctor": "check that this machine or job can train",
+    "series": "do several runs in turn, under mpirun, Slurm or Docker",
     "score": "give the benchmark's score for a set of runs",
     "report": "draw one or more runs on an HTML page",
     "submit": "build a submission package and run the official checkers",
 }
 
 
+@dataclass(frozen=True)
+class _Request:
+    command: ModuleType | None = None
+    arguments: Namespace = field(default_factory=Namespace)
+    timeout_seconds: float = TimeoutSettings.timeout_seconds
+    mistake: InputError | None = None  # which one rank reports, once they have met
+
+
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["series"]:  # it starts ranks, and is none itself
+        return series.main(argv[1:])
+
     keep_freed_memory()
     allow_many_open_files()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -36,8 +55,15 @@ def main(argv: list[str] | None = None) -> int:
 
     cluster = Cluster()
     try:
-        cluster = Cluster.join()
-        return _dispatch(sys.argv[1:] if argv is None else argv, cluster)
+        request = _parse(argv)
+        cluster = join(request.timeout_seconds)
+        with cluster.sync_errors():
+            if request.mistake:
+                raise request.mistake
+        if request.command is None:  # it has printed its help
+            return Exit.DONE
+        terminal = Terminal(cluster.is_root, request.arguments.json)
+        return request.command.run(request.arguments, cluster, terminal)
     except RunError as error:
         if cluster.size > 1 and not error.on_every_rank:
             complain(f"{cluster.name(cluster.rank)}: {error}")
@@ -55,24 +81,25 @@ def main(argv: list[str] | None = None) -> int:
         cluster.abort(Exit.FAILED)
 
 
-def _dispatch(argv: list[str], cluster: Cluster) -> int:
+def _parse(argv: list[str]) -> _Request:
+    """Before the ranks meet, as that already needs the timeout."""
     name = argv[0] if argv else "--help"
+    speaks = not launched_rank()
     if name in ("--help", "-h", "--version"):
-        Terminal(cluster.is_root).say(f"rn50 {__version__}" if name == "--version" else _usage())
-        return Exit.DONE
+        Terminal(speaks).say(f"rn50 {__version__}" if name == "--version" else _usage())
+        return _Request()
 
-    with cluster.sync_errors():
+    try:
         if name not in COMMANDS:
             raise InputError(f"unknown command {name}{suggest(name, COMMANDS)}")
         command = importlib.import_module(f".commands.{name}", __package__)
         parser = Parser(name, command.__doc__)
         command.add_arguments(parser)
-        # Only rank 0 prints --help.
-        with contextlib.redirect_stdout(sys.stdout if cluster.is_root else io.StringIO()):
+        with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
             arguments = parser.parse(argv[1:])
-
-    status: int = command.run(arguments, cluster, Terminal(cluster.is_root, arguments.json))
-    return status
+        return _Request(command, arguments, resolve(TimeoutSettings, arguments).timeout_seconds)
+    except InputError as mistake:
+        return _Request(mistake=mistake)
 
 
 def _usage() -> str:

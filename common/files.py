@@ -1,5 +1,7 @@
 """Reading and writing files so that a failure names the file and leaves nothing half made."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 from collections.abc import Iterator
@@ -8,6 +10,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from .errors import InputError, RunError
+
+
+class Progress:
+    """Counts the steps of long reads, by which the watchdog tells a slow disk from a dead one."""
+
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
 
 
 @contextmanager

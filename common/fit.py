@@ -15,13 +15,15 @@ An engine holds the middle three, and its `train_step` runs them in that order.
 """
 
 from contextlib import ExitStack, closing
-from functools import partial
 
 from .checkpoint.format import Checkpoint
 from .checkpoint.writer import CheckpointWriter
 from .data.dataset import Dataset
 from .data.pipeline.decoding import Decoder
 from .data.pipeline.loader import Loader
+from .data.pipeline.sampler import Share
+from .distributed.background import Background
+from .distributed.cluster import Cluster
 from .distributed.watchdog import Watchdog
 from .errors import InputError, diverged
 from .files import write_whole
@@ -58,10 +60,16 @@ def fit(
     recorder = Recorder(settings, context, run_dir, terminal, checkpoint, resumed)
     watchdog.record = recorder.failed
 
-    # Untimed: prove the fast paths, start DALI, and warm the network up on synthetic images.
+    # Untimed: join the allreduce, and prove the fast paths.
     recorder.init_starts()
+    context.connect_early(watchdog)
+    watchdog.heartbeat("the self-test", may_compile=True)
     context = _prove_fast_paths(settings, context, terminal.note)
-    context.import_framework()
+    context.connect(watchdog)
+
+    # Still untimed: start DALI, and warm the network up on synthetic images.
+    watchdog.heartbeat("the warm-up", may_compile=True)
+    background = Background(cluster)
     train_decoder = context.start_decoder()
     val_decoder = context.start_decoder()
     engines = _warm_up(settings, context, train_decoder, val_decoder)
@@ -69,8 +77,8 @@ def fit(
 
     # Timed from here on, as the rules let nothing touch the data before the clock starts.
     recorder.start_clock()
-    watchdog.heartbeat("opening the data", long_timeout=True)
-    data = cluster.from_root(partial(Datasets.open, settings, checkpoint, terminal.say))
+    watchdog.heartbeat("opening the data")
+    data = Datasets.open(settings, cluster, checkpoint, terminal.say)
 
     # The data fixes the network's outputs, the division and the schedule.
     network = Network(data.profile.outputs)
@@ -78,25 +86,35 @@ def fit(
     refits_bn_stats = not division.keeps_the_method
     schedule = Schedule(settings, context.batching, len(data.train), refits_bn_stats)
     with cluster.sync_errors():
-        if steps_done > schedule.total_steps:
-            raise InputError(f"cannot resume: the run is past --num-epochs {settings.num_epochs}")
+        if steps_done > schedule.final_step:
+            limit = "--num-epochs" if steps_done > schedule.total_steps else "--max-steps"
+            raise InputError(f"cannot resume: at step {steps_done}, the run is past its {limit}")
 
     with ExitStack() as parts:
+        parts.enter_context(background)
+
         # The input pipeline starts first, so that it decodes while the rest is assembled.
         depth = settings.dali_prefetch_queue
-        plans = schedule.plans(cluster.rank, steps_done)
+        plans = schedule.plans(cluster.rank, steps_done, _share(settings, cluster, len(data.train)))
         loader = Loader(data.train, plans, train_decoder.submit, depth, settings.crop_areas)
         parts.enter_context(closing(loader))
         evaluator = Evaluator(data.val, val_decoder, context.batching.batch_size, depth, cluster)
         parts.enter_context(closing(evaluator))
 
         # The network, the allreduce and the optimizer, as they were at the checkpoint.
+        watchdog.heartbeat("building the network", may_compile=engines is None)
         engines = engines or Engines.build(settings, context, network)
         engine = engines.start_from(checkpoint, schedule)
 
-        # Checkpoints, which a signal to stop also takes.
+        # Checkpoints are taken by time, on a signal and at the end.
         checkpoints = CheckpointWriter(
-            run_dir.path / CHECKPOINTS, settings, cluster, network, data.identity, recorder.saved
+            folder=run_dir.path / CHECKPOINTS,
+            settings=settings,
+            cluster=cluster,
+            network=network,
+            data=data.identity,
+            saved_step=steps_done,
+            on_saved=recorder.saved,
         )
         parts.enter_context(closing(checkpoints))
         preemption = parts.enter_context(catch_preemption(settings.keep_checkpoints > 0))
@@ -108,6 +126,7 @@ def fit(
             schedule=schedule,
             division=division,
             cluster=cluster,
+            background=background,
             network=network,
             engine=engine,
             loader=loader,
@@ -121,7 +140,8 @@ def fit(
         status = loop.run()
 
         # Untimed again: the last checkpoint, the model and the summary.
-        watchdog.heartbeat("saving", long_timeout=True)
+        watchdog.heartbeat("saving")
+        checkpoints.save(engine, loop.step, recorder.summary.seconds or 0.0)
         checkpoints.wait()
         with cluster.sync_errors():
             if cluster.is_root and status is not Status.STOPPED:
@@ -152,6 +172,11 @@ def _warm_up(
     engines = Engines.build(settings, context, network)
     engines.warm_up(train_decoder, val_decoder)
     return engines if settings.num_classes else None
+
+
+def _share(settings: TrainSettings, cluster: Cluster, samples: int) -> Share | None:
+    """The part of the training set that this rank's host keeps to, if any."""
+    return Share.of_host(cluster, samples) if settings.host_shares else None
 
 
 def _save_model(run_dir: RunDir, loop: Loop, train: Dataset) -> None:

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import cli
-from .distributed.cluster import launched_rank
 from .distributed.gpus import visible_gpus
+from .distributed.joining import launched_rank
 from .errors import InputError
-from .settings import nvidia, sourced
+from .launchers import sourced, variables
+from .launchers.starters import python_module
+from .settings import nvidia
 from .settings.presets import BY_GPU_COUNT
 from .terminal import complain, warn
 
-_TRAIN = Path(__file__).parent.parent / "train.py"
 _DEFAULT_DATA = Path("/data")
-# Open MPI passes no variable to another host unless told to.
-_FORWARDED = ("NCCL_", "HOROVOD_", "MXNET_", "TORCH", "GLOO_", "UCX_", "RN50_", "LD_LIBRARY_PATH")
 
 
 def main(argv: list[str]) -> int:
@@ -38,9 +37,9 @@ def main(argv: list[str]) -> int:
 
 def layout(environment: Mapping[str, str]) -> tuple[int, list[str]]:
     """How many ranks to start, and on which hosts. No host means this one."""
-    hosts = environment.get("HOSTS", "").replace(",", " ").split()
+    hosts = variables.hosts(environment)
     nodes = sourced.nodes(environment) or len(hosts) or 1
-    if ranks := sourced.count(environment, "RANKS"):
+    if ranks := variables.count(environment, "RANKS"):
         return ranks, hosts
     return nodes * (sourced.gpus_per_node(environment) or len(visible_gpus()) or 1), hosts
 
@@ -48,7 +47,7 @@ def layout(environment: Mapping[str, str]) -> tuple[int, list[str]]:
 def train_flags(environment: Mapping[str, str], argv: list[str]) -> list[str]:
     typed = {word.partition("=")[0] for word in argv}
     own_config = "--config" in typed
-    batch_size = sourced.count(environment, "BATCHSIZE")
+    batch_size = variables.count(environment, "BATCHSIZE")
     if not own_config and "--help" not in typed:
         sourced.refuse_partial(environment, bool(typed & {"--batch-size", "--global-batch-size"}))
 
@@ -78,17 +77,16 @@ def mpirun_command(
 ) -> list[str]:
     """Only options that MPICH and Open MPI share. Each rank binds itself."""
     command = ["mpirun", "-n", str(ranks), "--bind-to", "none"]
-    if not hosts and sourced.nodes(environment) > 1 and not sourced.count(environment, "RANKS"):
+    if not hosts and sourced.nodes(environment) > 1 and not variables.count(environment, "RANKS"):
         raise InputError("the config has several nodes: list them in HOSTS, or use scripts/run.sub")
     if hosts:
         if ranks % len(hosts):
             raise InputError(f"{ranks} ranks do not divide among the {len(hosts)} nodes in HOSTS")
         command += ["--host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
 
-    shared = [
-        f"{name}={value}" for name, value in environment.items() if name.startswith(_FORWARDED)
-    ]
-    return [*command, "env", *shared, sys.executable, str(_TRAIN), *argv]
+    # Open MPI passes no variable to another host unless told to.
+    shared = [f"{name}={value}" for name, value in variables.for_hosts(environment).items()]
+    return [*command, "env", *shared, *python_module(), "train", *argv]
 
 
 if __name__ == "__main__":

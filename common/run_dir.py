@@ -5,13 +5,15 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import Exit, InputError
+from .errors import Exit, InputError, RunError
 from .files import try_lock, write_whole, writing
 
 RESULT = "result.txt"
@@ -69,6 +71,7 @@ class Summary:
     classes: int | None = None
     train_samples: int | None = None
     seed: int | None = None
+    stragglers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     seconds: float | None = None
     error: str | None = None
 
@@ -96,6 +99,9 @@ class RunDir:
         """Only the process that holds the lock writes."""
         self.path = path
         self._lock = lock
+        # On a shared file system a write can take as long as several steps.
+        self._writer = ThreadPoolExecutor(1)
+        self._failure: RunError | None = None
 
     @classmethod
     def claim(cls, requested: Path | None, resume: bool) -> "RunDir":
@@ -141,12 +147,18 @@ class RunDir:
         self._append(METRICS, json.dumps(values))
 
     def write(self, name: str, text: str) -> None:
-        if self._lock:
-            write_whole(self.path / name, os.fsencode(text))
+        self._queue(partial(write_whole, self.path / name, os.fsencode(text)))
+
+    def flush(self) -> None:
+        """Waits for the writes so far. This, or the next write, raises if one has failed."""
+        self._writer.submit(lambda: None).result()
+        self._raise_failure()
 
     def release(self) -> None:
         """A run that was refused before its first step leaves nothing behind."""
         if self._lock:
+            with suppress(RunError):
+                self.flush()
             with suppress(OSError):
                 if not (self.path / RESULT).stat().st_size:
                     (self.path / RESULT).unlink()
@@ -155,9 +167,27 @@ class RunDir:
             self._lock = None
 
     def _append(self, name: str, line: str) -> None:
-        if self._lock:
+        def append() -> None:
             with writing(self.path / name), (self.path / name).open("a") as file:
                 file.write(line + "\n")
+
+        self._queue(append)
+
+    def _queue(self, write: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                write()
+            except RunError as error:
+                self._failure = self._failure or error
+
+        if self._lock:
+            self._writer.submit(guarded)
+            self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        if failure := self._failure:
+            self._failure = None
+            raise failure
 
 
 def _fresh_paths() -> Iterator[Path]:

@@ -2,8 +2,9 @@
 # A whole submission in small: five demo runs, their score, a package, the official checkers and a
 # report. Flags go to `rn50 train`.
 set -euo pipefail
-# shellcheck source=scripts/series.sh
-. "$(dirname "$0")/series.sh"
+scripts=$(cd "$(dirname "$0")" && pwd)
+LOGDIR=$(realpath -m -- "${LOGDIR:-results}")
+DATESTAMP=${DATESTAMP:-$(date +%Y%m%d-%H%M%S)}
 # shellcheck source=scripts/demo_setup.sh
 . "$scripts/demo_setup.sh"
 series=$LOGDIR/$DATESTAMP

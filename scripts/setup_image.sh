@@ -3,9 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 apt-get update -qq
-# Horovod and Triton compile. MXNet's wheel links Fortran's runtime.
+# Horovod and Triton compile. MXNet's wheel links Fortran's runtime. Without the InfiniBand
+# libraries, NCCL falls back to sockets in silence.
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
-  ca-certificates g++ libgomp1 libquadmath0 python3-dev python3-pip python3-venv
+  ca-certificates g++ libgomp1 libquadmath0 python3-dev python3-pip python3-venv \
+  ibverbs-providers libibverbs1 librdmacm1
 rm -rf /var/lib/apt/lists/*
 
 # Building Horovod imports MXNet, which links the driver, and a build has none.

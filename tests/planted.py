@@ -11,7 +11,7 @@ from functools import partial
 
 from common import fit
 from common.cli import main
-from common.distributed.cluster import launched_rank, launched_size
+from common.distributed.joining import launched_rank, launched_size
 from common.engines.selftest import isolation, step_ladder
 from common.engines.selftest.step_trial import StepTrial
 from common.model.resnet import Network, Stage

@@ -11,8 +11,7 @@ import numpy as np
 
 from common.data.pipeline.pillow_decoder import PillowDecoder
 from common.distributed.affinity import bind
-from common.distributed.cluster import Cluster
-from common.training.bn_stats import average_bn_stats
+from common.distributed.joining import join
 from common.training.evaluation import Evaluator
 from tests.support import SHALLOW, WIDE, load, make_engine, random_batch
 
@@ -29,13 +28,13 @@ def gradients(name, folder, cluster):
     def save(stage):
         np.savez(folder / f"{stage}{cluster.rank}.npz", **engine.state())
 
-    engine, network = sgd_engine(name, cluster)
+    engine, _ = sgd_engine(name, cluster)
     for step in range(4):
         engine.train_step(*random_batch(2 * step + cluster.rank), lr=0.1 if step else 1)
         if step == 0:
             save("first")
     save("last")
-    average_bn_stats(engine, network, cluster)
+    engine.average_bn_stats()
     save("averaged")
 
 
@@ -85,6 +84,6 @@ def evaluate(name, folder, cluster):
 
 if __name__ == "__main__":
     jobs, name, folder = sys.argv[1:]
-    cluster = Cluster.join()
+    cluster = join(60)
     for job in jobs.split(","):
         globals()[job](name, Path(folder), cluster)

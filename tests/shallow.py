@@ -1,7 +1,8 @@
 """The real command on a shallow network, with faults on cue: python -m tests.shallow train ...
 
 FAULTS holds entries `rank:step:action`, where a rank of `*` means all of them. With WIDE set, the
-network has the widths that the fused kernels need.
+network has the widths that the fused kernels need. Ranks vote at every step, so that several of them
+stop or save exactly one step after the cue.
 """
 
 import os
@@ -12,6 +13,7 @@ import time
 from common import fit
 from common.cli import main
 from common.model.resnet import Network
+from common.training import vote
 from common.training.loop import Loop
 from tests.support import SHALLOW, WIDE
 
@@ -44,6 +46,7 @@ def exhaust_memory(loop):
 
 
 ACTIONS = {
+    "due": lambda loop: setattr(loop.checkpoints, "_saved_at", -1e9),
     "term": send(signal.SIGTERM),
     "kill": send(signal.SIGKILL),
     "freeze": send(signal.SIGSTOP),
@@ -70,6 +73,7 @@ def faulty_step(loop):
 
 if __name__ == "__main__":
     Loop._train_step = faulty_step
+    vote.PERIOD_SECONDS = 0
     stages = (WIDE if os.environ.get("WIDE") else SHALLOW).stages
     fit.Network = lambda classes: Network(classes, stages)
     sys.exit(main())

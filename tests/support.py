@@ -62,9 +62,13 @@ def schedule_of(*words, samples, ranks=1):
     return Schedule(settings, settings.batching(ranks), samples)
 
 
-def plan(preset, ranks):
+def plan(preset, ranks, *flags):
     settings = parse(
-        "--config", preset, f"--data-train={dry_run.NO_DATA}", f"--data-val={dry_run.NO_DATA}"
+        "--config",
+        preset,
+        f"--data-train={dry_run.NO_DATA}",
+        f"--data-val={dry_run.NO_DATA}",
+        *flags,
     )
     return dry_run.plan(settings.fitted(ranks), ranks)[0]
 

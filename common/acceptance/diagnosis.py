@@ -3,27 +3,27 @@
 import os
 import shutil
 import statistics
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ..distributed import hardware
 from ..distributed.cluster import Cluster
 from ..distributed.gpus import visible_gpus
 from ..distributed.versions import PACKAGES, versions
+from ..distributed.watchdog import Watchdog
 from ..engines.machine import Machine
 from ..engines.protocol import Placement
-from ..engines.selection import ENGINES, import_engine, place
+from ..engines.selection import ENGINES, connect, import_engine, place
 from ..engines.selftest.isolation import failure_of
 from ..errors import InputError
 from ..settings.schema import MachineSettings
 
 _LEAST_SHARED_MEMORY = 512 << 20
-_ALLREDUCE_FLOATS = 25_557_032  # ResNet-50's gradient
+_GRADIENT_BYTES = 4 * 25_557_032
+_TIMINGS = 5
+_USABLE = "usable"
 
 
 @dataclass
@@ -32,11 +32,11 @@ class Findings:
     faults: list[str] = field(default_factory=list)
 
 
-def examine_rank(cluster: Cluster) -> Findings:
+def examine_rank(settings: MachineSettings, cluster: Cluster) -> tuple[Findings, Machine]:
     """Collective."""
-    found = Findings({"host": cluster.hosts[cluster.rank], "versions": versions()})
+    found = Findings({"host": cluster.host, "versions": versions()})
     try:
-        machine = Machine.probe(MachineSettings(), cluster)
+        machine = Machine.probe(settings, cluster)
     except InputError as error:  # on every rank
         found.faults.append(str(error))
         machine = Machine.probe(MachineSettings(device="cpu"), cluster)
@@ -47,7 +47,7 @@ def examine_rank(cluster: Cluster) -> Findings:
     _check_mpi(found, cluster)
     _check_cores(found, machine, cluster)
     _check_shared_memory(found)
-    return found
+    return found, machine
 
 
 def compare_ranks(ranks: list[Findings]) -> Iterator[str]:
@@ -60,17 +60,30 @@ def compare_ranks(ranks: list[Findings]) -> Iterator[str]:
             yield f"{name} is {where}; install the same version on every host"
 
 
-def time_allreduce(cluster: Cluster) -> dict[str, float]:
-    """Through MPI, in host memory. Collective."""
-    gradient = np.ones(_ALLREDUCE_FLOATS, np.float32)
-    seconds = []
-    for _ in range(5):
-        cluster.barrier()
-        started = time.perf_counter()
-        cluster.allreduce_sum(gradient)
-        seconds.append(time.perf_counter() - started)
-    median = max(cluster.allgather(statistics.median(seconds)))
-    return {"seconds": median, "gigabytes_per_second": gradient.nbytes / median / 1e9}
+def time_allreduce(
+    settings: MachineSettings,
+    machine: Machine,
+    found: Findings,
+    cluster: Cluster,
+    watchdog: Watchdog,
+) -> dict[str, Any] | None:
+    """Of one gradient, through the engine that would train. None if there is none. Collective."""
+    usable = [name for name, state in found.properties["engines"].items() if state == _USABLE]
+    engine = cluster.broadcast(settings.engine or next(iter(usable), None))
+    (is_lacking,) = cluster.allreduce_any(engine not in usable)
+    if cluster.size == 1 or is_lacking:
+        return None
+
+    with cluster.sync_errors():
+        placement = place(replace(settings, engine=engine), machine, cluster)
+    device = connect(placement, cluster, watchdog)
+    seconds = statistics.median(device.allreduce(_GRADIENT_BYTES) for _ in range(_TIMINGS))
+    (slowest,) = cluster.allreduce_max(seconds)
+    return {
+        "library": ENGINES[placement.engine].allreduce_library(placement.gpu is not None),
+        "seconds": slowest,
+        "gigabytes_per_second": _GRADIENT_BYTES / slowest / 1e9,
+    }
 
 
 def _check_engines(found: Findings, machine: Machine, cluster: Cluster) -> None:
@@ -87,7 +100,7 @@ def _check_engines(found: Findings, machine: Machine, cluster: Cluster) -> None:
         else:
             found.faults += support.faults(machine)
 
-    found.properties["engines"] = {name: obstacles.get(name, "usable") for name in ENGINES}
+    found.properties["engines"] = {name: obstacles.get(name, _USABLE) for name in ENGINES}
     if len(obstacles) == len(ENGINES) and not found.faults:
         found.faults.append(f"no engine can run: {'; '.join(obstacles.values())}")
 
@@ -97,18 +110,15 @@ def _check_mpi(found: Findings, cluster: Cluster) -> None:
         from mpi4py import MPI
 
         found.properties["mpi"] = " ".join(MPI.Get_library_version().splitlines()[0].split())
-        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-            found.faults.append("MPI lacks MPI_THREAD_MULTIPLE; use a build of it with threads")
 
 
 def _check_cores(found: Findings, machine: Machine, cluster: Cluster) -> None:
     mine = os.sched_getaffinity(0)
-    masks = cluster.allgather(mine)
-    used = set().union(*(masks[rank] for rank in cluster.local_ranks))
+    used = set().union(*cluster.local_allgather(mine))
     allowed = os.sched_getaffinity(1)  # the host's, or the container's
     found.properties |= {"cpus": sorted(mine), "threads": machine.cores}
 
-    neighbours = len(cluster.local_ranks)
+    neighbours = cluster.local_size
     if neighbours > len(used):
         found.faults.append(
             f"{neighbours} ranks share {len(used)} CPU(s); start fewer ranks, or give them more"

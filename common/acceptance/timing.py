@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..distributed.watchdog import Watchdog
 from ..engines.protocol import WARM_UP_STEPS, BenchEngine, repeat_batch
 from ..files import writing
 from ..settings.schema import BenchStepSettings
@@ -46,6 +47,7 @@ def measure(
     engine: BenchEngine,
     context: RunContext,
     settings: BenchStepSettings,
+    watchdog: Watchdog,
 ) -> Seconds:
     """What one call takes on the slowest rank. Collective."""
     cluster = context.cluster
@@ -55,7 +57,9 @@ def measure(
         for _ in range(calls):
             work()
         engine.take_totals()
-        return max(cluster.allgather(time.perf_counter() - started)) / calls
+        (slowest,) = cluster.allreduce_max(time.perf_counter() - started)
+        watchdog.heartbeat("the timing")
+        return slowest / calls
 
     timed(WARM_UP_STEPS if context.placement.gpu is not None else 1)
     rounds = [timed(1)]

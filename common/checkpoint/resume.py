@@ -91,13 +91,15 @@ def adapt(
 
 
 def identify(data: Dataset) -> dict[str, Any]:
-    digest = hashlib.sha256(data.labels.data)
+    """Where not all labels are known, the digest is of the layout alone, under another name."""
+    is_whole = not data.has_unread_labels
+    digest = hashlib.sha256(data.labels.data if is_whole else b"")
     digest.update(data.store.layout())
     return {
         "samples": len(data),
         "classes": data.class_count,
         "class_names": list(data.class_names or ()),
-        "digest": digest.hexdigest(),
+        "digest" if is_whole else "layout_digest": digest.hexdigest(),
     }
 
 
@@ -117,7 +119,8 @@ def check_data(checkpoint: Checkpoint, now: DataIdentity, outputs: int, say: Say
             raise InputError(f"cannot resume: {name} was {was} and is now {becomes}")
 
     for split, name in (("train", "training"), ("val", "validation")):
-        if checkpoint.data[split]["digest"] != now[split]["digest"]:
+        digests = {"digest", "layout_digest"} & checkpoint.data[split].keys() & now[split].keys()
+        if any(checkpoint.data[split][key] != now[split][key] for key in digests):
             say(f"Changed: the {name} data's files, order or labels")
 
 
@@ -136,7 +139,8 @@ def _is_extended(summary: Summary, settings: TrainSettings) -> bool:
     target = settings.accuracy_threshold
     succeeded = summary.status is Status.SUCCESS
     is_met = succeeded and target is not None and target <= (summary.top1 or 0)
-    return not is_met and settings.num_epochs > summary.epochs
+    has_steps_left = settings.max_steps is None or settings.max_steps > summary.step
+    return not is_met and has_steps_left and settings.num_epochs > summary.epochs
 
 
 def _name_changes(before: dict[str, Any], now: dict[str, Any], say: Say) -> None:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
 from ..errors import diverged
@@ -27,6 +25,7 @@ class CheckpointWriter:
         cluster: Cluster,
         network: Network,
         data: DataIdentity,
+        saved_step: int,
         on_saved: Callable[[int, float, float], None],
     ) -> None:
         """`on_saved` gets the step, how long training paused, and how long writing took."""
@@ -40,20 +39,23 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
+        self._saved_step = saved_step
+        self._is_requested = False
 
-    def is_due(self) -> bool:
-        """Only rank 0 knows, and the loop tells the others."""
-        if not self._cluster.is_root or not self._settings.keep_checkpoints:
+    def falls_due(self) -> bool:
+        """True once for each checkpoint, on rank 0, and never while the last is being written."""
+        if not self._cluster.is_root or not self._settings.keep_checkpoints or self._is_requested:
             return False
         if self._writing and not self._writing.done():
             return False
-        if self._writing and self._writing.exception():
-            return True  # the next save reports it, once the engine has finished its queued steps
-        return time.monotonic() - self._saved_at >= 60 * self._settings.checkpoint_minutes
+        has_failed = bool(self._writing and self._writing.exception())  # the next save says so
+        minutes = (time.monotonic() - self._saved_at) / 60
+        self._is_requested = has_failed or minutes >= self._settings.checkpoint_minutes
+        return self._is_requested
 
     def save(self, engine: Engine, step: int, clock_seconds: float) -> None:
         """Collective."""
-        if not self._settings.keep_checkpoints:
+        if not self._settings.keep_checkpoints or step == self._saved_step:
             return
         cluster = self._cluster
         started = time.monotonic()
@@ -62,15 +64,15 @@ class CheckpointWriter:
         own_stats = pack_bn_stats(engine.state(self._network.bn_stats))
         mean_stats = cluster.allreduce_mean(own_stats)
         keeps_each = cluster.size <= _MAX_RANK_BN_STATS
-        rank_stats = cluster.allgather(own_stats) if keeps_each else [mean_stats]
+        rank_stats = cluster.gather_array(own_stats) if keeps_each else mean_stats[None]
 
         if cluster.is_root:
             state = engine.state() | unpack_bn_stats(mean_stats, self._network)
-            state[RANK_BN_STATS] = np.stack(rank_stats)
+            state[RANK_BN_STATS] = rank_stats
             paused_seconds = time.monotonic() - started
             checkpoint = Checkpoint(
                 step=step,
-                seconds=clock_seconds + paused_seconds,
+                seconds=clock_seconds,
                 ranks=cluster.size,
                 global_batch_size=self._settings.batching(cluster.size).global_batch_size,
                 settings=to_saved(self._settings),
@@ -79,6 +81,8 @@ class CheckpointWriter:
             )
             self._writing = self._thread.submit(self._write, checkpoint, paused_seconds)
         self._saved_at = time.monotonic()
+        self._saved_step = step
+        self._is_requested = False
 
     def wait(self) -> None:
         """Until the last checkpoint is on disk. Raises if it could not be written. Collective."""

@@ -31,7 +31,6 @@ from ..training.context import RunContext, device_capacity
 
 _HOST_TIME_FRACTION = 0.25
 _STEP_DEFAULTS = {"batch_size": 32, "global_batch_size": None}
-_TIMEOUT_SECONDS = 120
 
 Result = tuple[dict[str, Any], str]
 
@@ -52,9 +51,9 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         if others := (fields_of(_AnyPart).keys() - fields_of(kind)) & vars(arguments).keys():
             raise InputError(f"{flag(min(others))} has no part in `rn50 bench {arguments.part}`")
 
-    with Watchdog(cluster, _TIMEOUT_SECONDS) as watchdog:
+    with Watchdog(cluster) as watchdog:
         if arguments.part == "input":
-            values, line = _time_input(arguments, cluster, terminal)
+            values, line = _time_input(arguments, cluster, terminal, watchdog)
         else:
             values, line = _time_engine(arguments, cluster, terminal, watchdog)
     terminal.result(values, line)
@@ -77,16 +76,19 @@ def _time_engine(
     context = RunContext.check(settings, cluster, [])
     watchdog.explain = partial(explain, batching=context.batching)
     network = Network(settings.num_classes)
+    context.connect_early(watchdog)
+    watchdog.heartbeat("the self-test", may_compile=True)
     if arguments.part == "step":
         training_sizes = [] if settings.evaluate else [settings.image_size]
         context = context.with_proven_step(network, training_sizes, terminal.note)
     else:  # no step runs, so none needs its kernels
         context = replace(context, placement=replace(context.placement, fused=False, compile=False))
-    context.import_framework()
+    context.connect(watchdog)
+    watchdog.heartbeat("the warm-up", may_compile=True)
     engine = context.start_engine(network, network.initial_state(0), settings)
 
     time_part = _time_step if arguments.part == "step" else _time_allreduce
-    figures, line = time_part(engine, context, settings)
+    figures, line = time_part(engine, context, settings, watchdog)
     values = {
         "engine": context.placement.engine,
         "description": engine.description,
@@ -99,9 +101,11 @@ def _time_engine(
     return values, f"{context.describe(engine)}\n{line}"
 
 
-def _time_step(engine: BenchEngine, context: RunContext, settings: BenchStepSettings) -> Result:
+def _time_step(
+    engine: BenchEngine, context: RunContext, settings: BenchStepSettings, watchdog: Watchdog
+) -> Result:
     step = timing.synthetic_step(engine, context, settings)
-    seconds = timing.measure(step, engine, context, settings)
+    seconds = timing.measure(step, engine, context, settings, watchdog)
 
     batching = context.batching
     if settings.evaluate:
@@ -123,10 +127,10 @@ def _time_step(engine: BenchEngine, context: RunContext, settings: BenchStepSett
 
 
 def _time_allreduce(
-    engine: BenchEngine, context: RunContext, settings: BenchStepSettings
+    engine: BenchEngine, context: RunContext, settings: BenchStepSettings, watchdog: Watchdog
 ) -> Result:
     gigabytes = engine.reduce_gradients() / 1e9
-    seconds = timing.measure(engine.reduce_gradients, engine, context, settings)
+    seconds = timing.measure(engine.reduce_gradients, engine, context, settings, watchdog)
 
     bandwidth = gigabytes / seconds.median
     values = {
@@ -138,7 +142,9 @@ def _time_allreduce(
     return values, line
 
 
-def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> Result:
+def _time_input(
+    arguments: Namespace, cluster: Cluster, terminal: Terminal, watchdog: Watchdog
+) -> Result:
     cores = hardware.cores_per_rank(cluster)
     with cluster.sync_errors():
         settings = resolve(BenchInputSettings, arguments)
@@ -146,9 +152,11 @@ def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> R
     gpu_index, gpu = claim_gpu(settings.device, cluster)
     with cluster.sync_errors():
         config = DecoderConfig.first_choice(settings, batch_size, cores, gpu_index)
+    watchdog.heartbeat("the self-test", may_compile=True)
     config = prove_decoder(config, SelfTest(cluster, machine_identity(gpu, cluster), terminal.note))
 
-    data = cluster.from_root(partial(open_dataset, settings.training_data))
+    watchdog.heartbeat("the input")
+    data = cluster.from_root(partial(open_dataset, settings.training_data, lazily=True))
     terminal.say("\n".join(data.describe()))
     with cluster.sync_errors():
         decoder = config.start()
@@ -159,7 +167,8 @@ def _time_input(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> R
         with cluster.sync_errors():
             depth = settings.dali_prefetch_queue
             speed = images_per_second(data, sampler, stage, depth, settings.crop_areas, seconds)
-        return min(cluster.allgather(speed)) * cluster.size
+        (slowest,) = cluster.allreduce_min(speed)
+        return slowest * cluster.size
 
     decoded = job_speed(decoder.submit, settings.seconds)
     host_alone = job_speed(decoder.hand_over, settings.seconds * _HOST_TIME_FRACTION)

@@ -8,21 +8,23 @@ from ..acceptance import diagnosis
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
 from ..errors import Exit
-from ..settings.parser import Parser
+from ..settings.parser import Parser, resolve
+from ..settings.schema import MachineSettings
 from ..terminal import Terminal
-
-_TIMEOUT_SECONDS = 120
 
 
 def add_arguments(parser: Parser) -> None:
-    """It has only the arguments that every command has."""
+    parser.add_settings(MachineSettings)
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
-    with Watchdog(cluster, _TIMEOUT_SECONDS) as watchdog:
-        ranks = cluster.allgather(diagnosis.examine_rank(cluster))
-        watchdog.heartbeat("the allreduce")
-        allreduce = diagnosis.time_allreduce(cluster) if cluster.size > 1 else None
+    with cluster.sync_errors():
+        settings = resolve(MachineSettings, arguments)
+    with Watchdog(cluster) as watchdog:
+        watchdog.heartbeat("loading the engines", may_compile=True)
+        own, machine = diagnosis.examine_rank(settings, cluster)
+        ranks = cluster.gather(own)
+        allreduce = diagnosis.time_allreduce(settings, machine, own, cluster, watchdog)
 
     # What several ranks found alike is said once.
     said: dict[str, list[int]] = defaultdict(list)
@@ -35,13 +37,15 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
             faulty[fault].append(rank)
 
     def located(line: str, where: list[int]) -> str:
-        return line if len(where) == cluster.size else f"{line} [{cluster.names(where)}]"
+        return (
+            line if len(where) == cluster.size else f"{line} [{cluster.name(where[0], len(where))}]"
+        )
 
     for line, where in said.items():
         terminal.say(located(line, where))
     if allreduce:
         terminal.say(
-            f"allreduce of one gradient over {cluster.size} ranks through MPI: "
+            f"allreduce of one gradient over {cluster.size} ranks through {allreduce['library']}: "
             f"{1000 * allreduce['seconds']:.0f} ms, {allreduce['gigabytes_per_second']:.2f} GB/s"
         )
 
@@ -51,7 +55,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         {"ranks": [found.properties for found in ranks], "allreduce": allreduce, "faults": faults},
         "\n".join(f"Fault: {fault}" for fault in faults) or "No faults found.",
     )
-    return Exit.FAILED if faults else Exit.DONE
+    return Exit.FAILED if cluster.broadcast(bool(faults)) else Exit.DONE
 
 
 def _in_words(value: Any) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from argparse import Namespace
 from contextlib import closing
+from typing import Any
 
 from ..checkpoint.weights import load_weights
 from ..data.class_names import read_class_names, without_description
@@ -11,6 +12,7 @@ from ..data.dataset import Dataset
 from ..data.formats.sources import open_dataset
 from ..data.imagenet import refuse_misordered_labels
 from ..distributed.cluster import Cluster
+from ..distributed.watchdog import Watchdog
 from ..errors import Exit, InputError
 from ..model.weights import Weights
 from ..settings.locations import Location
@@ -29,6 +31,15 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
+    with Watchdog(cluster) as watchdog:
+        values, line = _evaluate(arguments, cluster, terminal, watchdog)
+    terminal.result(values, line)
+    return Exit.DONE
+
+
+def _evaluate(
+    arguments: Namespace, cluster: Cluster, terminal: Terminal, watchdog: Watchdog
+) -> tuple[dict[str, Any], str]:
     with cluster.sync_errors():
         settings = resolve(EvalSettings, arguments, **_DEFAULTS)
     weights = cluster.from_root(lambda: _load(settings, terminal))
@@ -41,6 +52,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
     context = RunContext.check(settings, cluster, [location])
     data = cluster.from_root(lambda: _open(location, weights))
 
+    watchdog.heartbeat("the self-test", may_compile=True)
     context = context.with_proven_step(weights.network, [], terminal.note, len(data))
     context = context.with_proven_decoder(terminal.note)
     context.import_framework()
@@ -55,14 +67,18 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         closing(Evaluator(data, decoder, batch_size, depth, cluster)) as evaluator,
         terminal.progress(evaluator.batches, "batches") as advance,
     ):
-        score = evaluator.score(engine, lambda: advance(1, ""))
+
+        def on_batch() -> None:
+            watchdog.heartbeat("the evaluation")
+            advance(1, "")
+
+        score = evaluator.score(engine, on_batch)
 
     values = score.as_dict() | {
         "engine": context.placement.engine,
         "image_size": settings.image_size,
     }
-    terminal.result(values, f"{score.describe()} at {settings.image_size} px")
-    return Exit.DONE
+    return values, f"{score.describe()} at {settings.image_size} px"
 
 
 def _open(location: Location, weights: Weights) -> Dataset:

@@ -19,7 +19,8 @@ from ..run_dir import CONFIG, RunDir, Status, Summary
 from ..settings import nvidia
 from ..settings.fields import convert, fields_of, flag
 from ..settings.parser import Parser, resolve
-from ..settings.presets import BY_GPU_COUNT, nearest_preset
+from ..settings.presets import BY_GPU_COUNT
+from ..settings.proven import nearest_preset
 from ..settings.schema import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
 from ..terminal import Terminal
 from ..training import dry_run
@@ -38,13 +39,8 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         ranks = _planned_ranks(mode, arguments, cluster)
         given = _resolve(arguments, mode, ranks, terminal)
 
-    limits_batch = given.max_batch_size and not mode.dry_run
-    capacity = device_capacity(given, cluster) if limits_batch else MAX_BATCH
-    with cluster.sync_errors():
-        given = given.fitted(ranks, capacity)
-
     if mode.dry_run:
-        values, lines = cluster.from_root(partial(dry_run.plan, given, ranks))
+        values, lines = cluster.from_root(lambda: dry_run.plan(given.fitted(ranks), ranks))
         terminal.result(values, "\n".join(lines))
         return Exit.DONE
 
@@ -57,7 +53,11 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
 def _train(given: TrainSettings, cluster: Cluster, terminal: Terminal) -> tuple[Path, Summary]:
     """Collective."""
     # The folder is released last, as the watchdog records a failure in it.
-    with ExitStack() as cleanup, Watchdog(cluster, given.timeout_seconds) as watchdog:
+    with ExitStack() as cleanup, Watchdog(cluster) as watchdog:
+        watchdog.timeout_seconds = given.timeout_seconds  # a resumed run's may be a saved one
+        capacity = device_capacity(given, cluster) if given.max_batch_size else MAX_BATCH
+        with cluster.sync_errors():
+            given = given.fitted(cluster.size, capacity)
         context = RunContext.check(given, cluster, [given.training_data, given.validation_data])
         run_dir = _claim_run_dir(given, cluster)
         cleanup.callback(run_dir.release)
@@ -95,13 +95,22 @@ def _resolve(
     if idle := nvidia.check_flags(arguments):
         terminal.say(f"No effect, as they tune NVIDIA's own code: {' '.join(idle)}")
     if arguments.config == BY_GPU_COUNT:
-        arguments.config = nearest_preset(ranks)
-        terminal.say(f"Recipe for {ranks:,} rank(s): {arguments.config}")
+        _take_nearest_preset(arguments, ranks, terminal)
     if saved := _saved_config(arguments):
         arguments.config = str(saved)
     if mode.dry_run:  # a plan needs no data
         defaults |= dict.fromkeys(("data_train", "data_val"), dry_run.NO_DATA)
     return resolve(TrainSettings, arguments, **defaults)
+
+
+def _take_nearest_preset(arguments: Namespace, ranks: int, terminal: Terminal) -> None:
+    choice = nearest_preset(ranks)
+    arguments.config = choice.name
+    line = f"Recipe for {ranks:,} rank(s): {choice.name}"
+    if choice.is_rounded and not {"batch_size", "global_batch_size"} & vars(arguments).keys():
+        arguments.global_batch_size = choice.global_batch_size
+        line += f", with its global batch rounded to {choice.global_batch_size:,}"
+    terminal.say(line)
 
 
 def _saved_config(arguments: Namespace) -> Path | None:
@@ -149,7 +158,9 @@ def _verdict(summary: Summary) -> str:
     target = summary.accuracy_threshold
     reached = f"{summary.top1:.2%} top-1 after {summary.epochs} epoch(s)"
     seconds = f"{summary.seconds:.1f} s" + (" of a resumed run" if summary.resumed else "")
-    if target is None:
+    if summary.status is Status.COMPLETED and target is not None:
+        return f"Ended by --max-steps after {summary.step} steps, in {seconds}: {summary.top1:.2%} top-1"
+    if summary.status is Status.COMPLETED:
         return f"Finished in {seconds}: {reached}"
     if summary.status is Status.SUCCESS:
         return f"Time to accuracy: {seconds} ({reached}, target {target:.2%})"

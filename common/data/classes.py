@@ -11,7 +11,7 @@ from .dataset import Dataset
 
 
 def model_outputs(train: Dataset, requested: int | None) -> int:
-    if train.labels.min() == train.labels.max():
+    if len(train.seen_classes) == 1:
         raise InputError(f"every image in {train.path} has the same class")
     if requested is None:
         return train.class_count
@@ -21,7 +21,7 @@ def model_outputs(train: Dataset, requested: int | None) -> int:
 
 def align_with_training(val: Dataset, train: Dataset) -> Dataset:
     """`val` with the training set's label numbers. Refuses sets whose classes disagree."""
-    trained = np.flatnonzero(np.bincount(train.labels))
+    trained = train.seen_classes
     could_cover = len(val) >= len(trained)
     disagree = f"the classes of {val.path} and {train.path} disagree"
     _refuse_two_readings(val.class_names, train.class_names, val)
@@ -37,7 +37,7 @@ def align_with_training(val: Dataset, train: Dataset) -> Dataset:
             f"{disagree}: validation has {val.class_count} and training has {train.class_count}"
         )
     refuse_labels_from(train.class_count, val, f"{train.path} has {train.class_count} classes")
-    untrained = np.setdiff1d(np.flatnonzero(np.bincount(val.labels)), trained)
+    untrained = np.setdiff1d(val.seen_classes, trained)
     if len(untrained):
         names = train.class_names or range(train.class_count)
         raise InputError(
@@ -65,6 +65,8 @@ def align_with_model(val: Dataset, classes: int, names: tuple[str, ...] | None) 
 
 def relabel(data: Dataset, names: tuple[str, ...], complaint: str, owner: str) -> Dataset:
     assert data.class_names
+    if data.class_names == names:
+        return data
     numbers = {canonical(name): number for number, name in enumerate(names)}
     numbers |= {name: number for number, name in enumerate(names)}  # a list may hold two forms
     renumbered = np.array(

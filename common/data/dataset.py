@@ -12,11 +12,13 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import InputError
+from ..files import Progress
 from .bulk_read import MAX_RANGES, read_ranges
 
 MAX_SAMPLES = 200_000_000
 MAX_IMAGE_BYTES = 128 << 20
 WHOLE_FILE = -1
+UNREAD = -2  # the label of a record that nothing has looked at yet
 
 Extent = tuple[str, int, int]  # file, offset, and length or WHOLE_FILE
 
@@ -70,11 +72,13 @@ class SequentialStore(Store):
 class Dataset:
     path: Path
     store: Store
-    labels: np.ndarray  # int32; -1 where a record has no usable label
+    labels: np.ndarray  # int32; -1 where a record has no usable label, or UNREAD
     form: str  # how it was read, as in "class folders"
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     resized: bool = False
+    # For labels that are UNREAD: the number that they must stay below, and why.
+    label_limit: tuple[int, str] | None = None
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -88,10 +92,24 @@ class Dataset:
     def class_count(self) -> int:
         return len(self.class_names) if self.class_names else int(self.labels.max()) + 1
 
+    @property
+    def has_unread_labels(self) -> bool:
+        return bool(self.labels.min() == UNREAD)
+
+    @property
+    def class_sizes(self) -> np.ndarray:
+        """Among the labels that are known."""
+        return np.bincount(self.labels[self.labels >= 0])
+
+    @property
+    def seen_classes(self) -> np.ndarray:
+        return np.flatnonzero(self.class_sizes)
+
     def describe(self) -> list[str]:
         """Lines that tell a user how the data was read."""
-        classes = np.count_nonzero(np.bincount(self.labels[self.labels >= 0]))
-        counts = f"{len(self):,} images in {classes:,} classes"
+        counts = f"{len(self):,} images in {len(self.seen_classes):,} classes"
+        if self.has_unread_labels:
+            counts = f"{len(self):,} images, with {len(self.seen_classes):,} classes in a sample"
         return [f"Read {self.path} as {self.form}: {counts}", *self.notes]
 
     def read(self, samples: np.ndarray) -> list[memoryview]:
@@ -108,6 +126,14 @@ class Dataset:
                 del images[start:]
                 images += (self.read(one)[0] for one in group[:, None])  # to name the culprit
         return images
+
+    def labels_of(self, samples: np.ndarray) -> np.ndarray:
+        """Of samples that have been read."""
+        labels = self.labels[samples]
+        if self.label_limit and labels.max() >= self.label_limit[0]:
+            cause = f"its label {labels.max()} is out of range, as {self.label_limit[1]}"
+            raise self.refusal(samples[labels.argmax()], cause)
+        return labels
 
     def refusal(self, sample: int, cause: object) -> InputError:
         return InputError(f"{self.store.describe(int(sample))}: {cause}")
@@ -141,6 +167,8 @@ class Names:
 
 
 def refuse_too_many(count: int, path: Path) -> None:
+    """Whatever lists or scans a set calls this as it goes."""
+    Progress.note()
     if count > MAX_SAMPLES:
         raise InputError(f"{path} holds more than the limit of {MAX_SAMPLES:,} images")
 

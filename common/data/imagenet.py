@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import InputError
 from . import images
 from .class_names import WORDNET_ID, WORDNET_ID_IN_NAME, without_description
-from .dataset import BadImage, Dataset
+from .dataset import UNREAD, BadImage, Dataset
 
 CLASSES = 1000
 TRAIN_SAMPLES = 1_281_167
@@ -38,11 +38,14 @@ def refuse_misordered_labels(val: Dataset, train: Dataset | None = None) -> None
     known = {}
     for number, known_class in enumerate(_FIRST_VAL_CLASSES, start=1):
         sample = val.store.find(f"ILSVRC2012_val_{number:08}")
+        if sample is not None and val.labels[sample] == UNREAD:
+            val.read(np.array([sample]))
         if sample is not None and val.labels[sample] >= 0:
             known[sample] = known_class
     # Listing the training images takes a second, so it is spared where the labels are the usual.
     is_usual = all(val.labels[sample] == number for sample, (_, number) in known.items())
-    if len(known) < _LEAST_KNOWN_IMAGES or (is_usual and not val.class_names):
+    names_wordnet_ids = bool(val.class_names and WORDNET_ID.match(val.class_names[0]))
+    if len(known) < _LEAST_KNOWN_IMAGES or (is_usual and not names_wordnet_ids):
         return
 
     for sample, (wordnet_id, number) in known.items():

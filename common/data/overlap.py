@@ -19,6 +19,8 @@ def overlap_note(val: Dataset, train: Dataset) -> str | None:
         _holds(train, int(val.labels[probe]), image)
         for probe, image in zip(probes, val.read(probes), strict=True)
     )
+    if train.has_unread_labels and val.store.layout() == train.store.layout():
+        found = len(probes)
     if 2 * found <= len(probes):
         return None
     return (

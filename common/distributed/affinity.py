@@ -15,12 +15,12 @@ _SYSTEM = Path("/sys")
 def bind(cluster: Cluster, gpu: Gpu | None) -> None:
     """A launcher that gave the ranks different cores has bound them already. Collective."""
     allowed = os.sched_getaffinity(0)
-    all_allowed = cluster.allgather(allowed)
-    all_wanted = cluster.allgather((allowed & _cpus_near(gpu)) or allowed)
-    if any(all_allowed[rank] != allowed for rank in cluster.local_ranks):
+    all_allowed = cluster.local_allgather(allowed)
+    all_wanted = cluster.local_allgather((allowed & _cpus_near(gpu)) or allowed)
+    if any(other != allowed for other in all_allowed):
         return
 
-    cpus = cpus_of_rank(cluster.local_rank, [all_wanted[rank] for rank in cluster.local_ranks])
+    cpus = cpus_of_rank(cluster.local_rank, all_wanted)
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)

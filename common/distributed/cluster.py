@@ -6,102 +6,131 @@ between ranks. Raising is such a condition. Code that may fail on some ranks onl
 `sync_errors` or `from_root`, which raise on all, and must itself call no collective. An error from
 anywhere else aborts the whole job.
 
-A process that no launcher started never loads MPI.
+What a rank does must not grow with the rank count. So ranks reduce, or gather to rank 0, and only
+those of one host trade objects with each other.
 """
 
+import copy
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from ..errors import InputError, RunError
+from ..settings.schema import TimeoutSettings
 
 T = TypeVar("T")
 
-# Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as srun.
-_LAUNCHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel MPI")
 _LONGEST_NAP_SECONDS = 0.002
+_HOST_NAME = np.dtype("S64")  # Linux's limit
+
+
+class Finding(NamedTuple):
+    rank: int  # the first that has one
+    ranks: int  # how many have
+    value: Any
 
 
 class Cluster:
     """An MPI communicator. Gradients do not pass through it: each engine reduces its own."""
 
-    def __init__(self, comm: Any = None) -> None:
+    def __init__(
+        self, comm: Any = None, timeout_seconds: float = TimeoutSettings.timeout_seconds
+    ) -> None:
+        """Collective."""
         self.comm = comm
+        self.timeout_seconds = timeout_seconds
         self.rank: int = comm.rank if comm else 0
         self.size: int = comm.size if comm else 1
-        self.hosts = self.allgather(socket.gethostname())
-        self.local_ranks = [r for r, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
-        self.local_rank = self.local_ranks.index(self.rank)
+        self.host = socket.gethostname()
 
-    @classmethod
-    def join(cls) -> "Cluster":
-        """Meet the other ranks, if a launcher started this process."""
-        rank = launched_rank()
-        size = launched_size()
-        if rank is None or size == 1:
-            return cls()
+        names = np.full(self.size, self.host.encode(), _HOST_NAME)
+        if comm:
+            comm.Allgather(names[:1].tobytes(), names.view(np.uint8))
+        distinct, self.host_indices = np.unique(names, return_inverse=True)
+        self.hosts: list[str] = [name.decode() for name in distinct]
 
-        try:
-            return cls(_start_mpi(rank, size))
-        except InputError:
-            # One rank speaks for all. With no size to go by, rank 0 notices nothing.
-            if rank == 0 or (rank == 1 and not size):
-                raise
-        time.sleep(2)  # the launcher may kill the speaker once another rank exits
-        sys.exit(InputError.status)
+        host_index = int(self.host_indices[self.rank])
+        self._host_comm = comm and comm.Split(host_index, self.rank)
+        self.local_rank: int = self._host_comm.rank if comm else 0
+        self.local_size: int = self._host_comm.size if comm else 1
 
     @property
     def is_root(self) -> bool:
         return self.rank == 0
 
-    def name(self, rank: int) -> str:
-        return f"rank {rank} on {self.hosts[rank]}"
+    def host_of(self, rank: int) -> str:
+        return self.hosts[self.host_indices[rank]]
 
-    def names(self, ranks: list[int]) -> str:
-        return self.name(ranks[0]) + (f" and {len(ranks) - 1} more" if len(ranks) > 1 else "")
+    def name(self, rank: int, count: int = 1) -> str:
+        """Of this rank, or of `count` ranks of which it is the first."""
+        more = f" and {count - 1} more" if count > 1 else ""
+        return f"rank {rank} on {self.host_of(rank)}{more}"
 
-    def allgather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        return self.comm.allgather(value) if self.comm else [value]
+    def duplicate(self) -> "Cluster":
+        """The same ranks, for the collectives of another thread. Collective."""
+        twin = copy.copy(self)
+        twin.comm = self.comm and self.comm.Dup()
+        return twin
+
+    def local_allgather(self, value: T) -> list[T]:
+        """The values of this host's ranks."""
+        return self._host_comm.allgather(value) if self.comm else [value]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        self.barrier()
+        return (self.comm.gather(value) or []) if self.comm else [value]
+
+    def gather_array(self, values: np.ndarray) -> np.ndarray:
+        """A row for each rank on rank 0, and no rows elsewhere."""
+        if not self.comm:
+            return values[None]
+        rows = np.empty((self.size if self.is_root else 0, *values.shape), values.dtype)
+        _wait(self.comm.Igather(values, rows if self.is_root else None))
+        return rows
 
     def allreduce_sum(self, values: np.ndarray) -> np.ndarray:
-        if not self.comm:
-            return values
-        total = np.empty_like(values)
-        self.comm.Allreduce(values, total)
-        return total
+        return self._allreduce(values, "SUM")
 
     def allreduce_mean(self, values: np.ndarray) -> np.ndarray:
         return (self.allreduce_sum(values.astype(np.float64)) / self.size).astype(values.dtype)
 
+    def allreduce_max(self, *values: float) -> list[float]:
+        return self._allreduce(np.array(values, np.float64), "MAX").tolist()
+
+    def allreduce_min(self, *values: float) -> list[float]:
+        return self._allreduce(np.array(values, np.float64), "MIN").tolist()
+
     def allreduce_any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank set it."""
-        mine = np.array(flags, np.int32)
-        total = mine.copy()
-        if self.comm:
-            started = time.monotonic()
-            request = self.comm.Iallreduce(mine, total)
-            while not request.Test():  # MPI's own wait spins, on a core that the engine is using
-                time.sleep(min((time.monotonic() - started) / 8, _LONGEST_NAP_SECONDS))
-        return [bool(count) for count in total]
+        return list(map(bool, self.allreduce_max(*flags)))
 
     def barrier(self) -> None:
         if self.comm:
-            self.comm.Barrier()
+            _wait(self.comm.Ibarrier())
+
+    def first_finding(self, value: Any) -> Finding | None:
+        """Among the ranks whose value is not None."""
+        (count,) = self.allreduce_sum(np.array([value is not None], np.int64)).tolist()
+        if not count:
+            return None
+        (first,) = map(int, self.allreduce_min(self.size if value is None else self.rank))
+        return Finding(first, count, self.broadcast(value, first))
+
+    def broadcast(self, value: T, rank: int = 0) -> T:
+        return self.comm.bcast(value, rank) if self.comm else value
 
     def from_root(self, produce: Callable[[], T]) -> T:
         """Run `produce` on rank 0 alone. Every rank gets its result, or its error."""
         with self.sync_errors():
             value = produce() if self.is_root else None
-        return self.comm.bcast(value) if self.comm else value  # type: ignore[return-value]
+        return self.broadcast(value)  # type: ignore[return-value]
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -112,12 +141,13 @@ class Cluster:
         except RunError as error:
             failure = error
 
-        for rank, found in enumerate(self.allgather(failure)):
-            if found is not None:
-                if rank:
-                    found = type(found)(f"{self.name(rank)}: {found}")
-                found.on_every_rank = True
-                raise found
+        if found := self.first_finding(failure):
+            failure = found.value
+            assert failure
+            if found.rank:
+                failure = type(failure)(f"{self.name(found.rank)}: {failure}")
+            failure.on_every_rank = True
+            raise failure
 
     def refuse_ranks(self, command: str) -> None:
         with self.sync_errors():
@@ -133,38 +163,18 @@ class Cluster:
             self.comm.Abort(status)
         os._exit(status)
 
-
-def launched_rank() -> int | None:
-    return _launcher_value(_LAUNCHER_RANKS)
-
-
-def launched_size() -> int | None:
-    return _launcher_value(_LAUNCHER_SIZES)
-
-
-def _start_mpi(rank: int, size: int | None) -> Any:
-    def refusal(problem: str) -> InputError:
-        return InputError(f"{problem}; use the mpirun that belongs to the MPI library mpi4py loads")
-
-    try:
-        import mpi4py
-
-        mpi4py.rc(initialize=False, finalize=True)
+    def _allreduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+        if not self.comm:
+            return values
         from mpi4py import MPI
-        from mpi4py.util.pkl5 import Intracomm
-    except (ImportError, RuntimeError) as error:
-        raise refusal(f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]})") from None
 
-    vendor = MPI.get_vendor()[0]
-    if "OMPI_COMM_WORLD_RANK" in os.environ and vendor in _MPICH_FAMILY:  # it would crash
-        raise refusal(f"Open MPI launched this job, but mpi4py loads {vendor}")
-
-    MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    world = MPI.COMM_WORLD
-    if (world.rank, world.size) != (rank, size or world.size):
-        raise refusal(f"{size or 'several'} ranks were launched, but each finds itself alone")
-    return Intracomm(world)
+        total = np.empty_like(values)
+        _wait(self.comm.Iallreduce(values, total, getattr(MPI, operation)))
+        return total
 
 
-def _launcher_value(names: tuple[str, ...]) -> int | None:
-    return next((int(os.environ[name]) for name in names if name in os.environ), None)
+def _wait(request: Any) -> None:
+    """MPI's own wait spins, on a core that an engine or a slower rank could use."""
+    started = time.monotonic()
+    while not request.Test():
+        time.sleep(min((time.monotonic() - started) / 8, _LONGEST_NAP_SECONDS))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..errors import InputError
 from .cluster import Cluster
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 20, 75, 76
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _REMEDIES = {
     802: "start NVIDIA's Fabric Manager",
@@ -24,6 +24,7 @@ class Gpu:
     memory_bytes: int = 0
     uuid: str = ""  # the parts of a GPU that MIG has split share its bus id
     driver: int = 0  # the newest CUDA that it serves, as in 13000
+    is_exclusive: bool = False  # to one process at a time
 
 
 def visible_gpus() -> list[Gpu]:
@@ -48,7 +49,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _describe(cuda: ctypes.CDLL, index: int) -> Gpu:
-    device, major, minor, driver = (ctypes.c_int() for _ in range(4))
+    device, major, minor, mode, driver = (ctypes.c_int() for _ in range(5))
     name, bus_id, uuid = (ctypes.create_string_buffer(size) for size in (256, 32, 16))
     memory = ctypes.c_size_t()
 
@@ -56,6 +57,7 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Gpu:
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
     cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, device)
     cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     if hasattr(cuda, "cuDeviceGetUuid_v2"):  # from CUDA 11.4
@@ -69,6 +71,7 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Gpu:
         memory_bytes=memory.value,
         uuid=uuid.raw.hex(),
         driver=driver.value,
+        is_exclusive=mode.value != 0,
     )
 
 
@@ -80,9 +83,8 @@ def claim_gpu(
         gpus = [] if device == "cpu" else visible_gpus()
         if device == "gpu" and not gpus:
             raise InputError("--device gpu was given, but the CUDA driver shows no GPU")
-    everyone = cluster.allgather([f"{gpu.bus_id} {gpu.uuid}" for gpu in gpus])
+    seen = cluster.local_allgather([f"{gpu.bus_id} {gpu.uuid}" for gpu in gpus])
     with cluster.sync_errors():
-        seen = [everyone[rank] for rank in cluster.local_ranks]
         index = assign_gpus(seen, listed)[cluster.local_rank]
     return (None, None) if index is None else (index, gpus[index])
 

@@ -28,10 +28,9 @@ def cpu_name() -> str:
 def cores_per_rank(cluster: Cluster) -> int:
     """The physical cores this rank may use, shared with its neighbours. Collective."""
     mine = os.sched_getaffinity(0)
-    masks = cluster.allgather(mine)
-    rivals = sum(1 for rank in cluster.local_ranks if masks[rank] & mine)
+    rivals = sum(1 for mask in cluster.local_allgather(mine) if mask & mine)
     cores = len({core_of(cpu) for cpu in mine})
-    return max(1, int(min(cores / rivals, _container_cpu_limit() / len(cluster.local_ranks))))
+    return max(1, int(min(cores / rivals, _container_cpu_limit() / cluster.local_size)))
 
 
 def keep_freed_memory() -> None:

@@ -1,6 +1,7 @@
 """What the driver asks of an engine."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +42,8 @@ class Support(Protocol):
 
     def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
         """Why it cannot run, with the remedy, or None if it can."""
+
+    def allreduce_library(self, on_gpu: bool) -> str: ...
 
     def fastest_dtype(self, machine: Machine) -> str: ...
 
@@ -96,6 +99,7 @@ class Totals:
     forward_seconds: float = field(compare=False)
     # For how long the device was at work, on these steps and on any predictions.
     busy_seconds: float = field(compare=False)
+    ended_at: float = field(default_factory=time.perf_counter, compare=False)
 
 
 class Engine(Protocol):
@@ -118,11 +122,21 @@ class Engine(Protocol):
     def update_bn_stats(self, images: Images) -> None:
         """Moves the running statistics as a step would, and nothing else. Collective in a group."""
 
+    def average_bn_stats(self) -> None:
+        """Each rank saw other images, and all must evaluate one model. Collective."""
+
+    def queue_totals(self) -> Callable[[], Totals]:
+        """Closes a report. Any thread may call the result, which waits for those steps alone."""
+
+    def queue_logits(self, images: Images) -> Callable[[], np.ndarray]:
+        """Predicts with the running BN statistics. The result waits for this batch alone."""
+
     def take_totals(self) -> Totals:
-        """Waits for the queued steps, and reports them."""
+        """Waits for all that is queued."""
+        return self.queue_totals()()
 
     def logits(self, images: Images) -> np.ndarray:
-        """Predicts with the running BN statistics."""
+        return self.queue_logits(images)()
 
     def state(self, names: Collection[str] | None = None) -> State:
         """fp32 copies of weights, BN statistics and optimizer state, the same on both engines."""
@@ -148,3 +162,10 @@ def repeat_batch(
     for _ in range(micro_batches - 1):
         engine.accumulate(images, labels)
     engine.train_step(images, labels, lr)
+
+
+class Device(Protocol):
+    """A rank's device and its links to the others, with no network on it."""
+
+    def allreduce(self, size_bytes: int, calls: int = 1) -> float:
+        """The seconds of one sum of that many bytes over the ranks. Collective."""

@@ -3,18 +3,21 @@
 import importlib
 import os
 from collections.abc import Callable
+from types import ModuleType
 
-from ..distributed import hardware
+from ..distributed import hardware, network
 from ..distributed.cluster import Cluster
+from ..distributed.watchdog import Watchdog
 from ..errors import InputError
 from ..settings.schema import EngineName, MachineSettings
 from .machine import Machine
 from .mxnet.support import MxnetSupport
-from .protocol import BenchEngine, EngineConfig, Placement, Support
+from .protocol import BenchEngine, Device, EngineConfig, Placement, Support
 from .torch.support import TorchSupport
 
 # In order of preference.
 ENGINES: dict[EngineName, Support] = {"mxnet": MxnetSupport(), "torch": TorchSupport()}
+_FIRST_ALLREDUCE_BYTES = 1 << 20
 
 
 def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Placement:
@@ -37,6 +40,29 @@ def place(settings: MachineSettings, machine: Machine, cluster: Cluster) -> Plac
 
 
 def import_engine(placement: Placement) -> Callable[[EngineConfig], BenchEngine]:
+    start: Callable[[EngineConfig], BenchEngine] = _import(placement).start
+    return start
+
+
+def connect(placement: Placement, cluster: Cluster, watchdog: Watchdog) -> Device:
+    """Joins the engine's allreduce and tries it, which is where new clusters hang. Collective."""
+    watchdog.heartbeat(f"loading {ENGINES[placement.engine].framework}", may_compile=True)
+    with cluster.sync_errors():
+        module = _import(placement)
+
+    library = ENGINES[placement.engine].allreduce_library(placement.gpu is not None)
+    advice = network.advice(cluster, library)
+    watchdog.heartbeat(f"joining {library}")
+    with watchdog.advising(advice):
+        device: Device = module.open_device(placement, cluster)
+        if cluster.size > 1:
+            watchdog.heartbeat(f"the first allreduce through {library}")
+            device.allreduce(_FIRST_ALLREDUCE_BYTES)
+            cluster.barrier()
+    return device
+
+
+def _import(placement: Placement) -> ModuleType:
     # OpenMP reads this once, as the framework loads.
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
     try:
@@ -49,8 +75,7 @@ def import_engine(placement: Placement) -> Callable[[EngineConfig], BenchEngine]
         ) from None
 
     module.check_device(placement)
-    start: Callable[[EngineConfig], BenchEngine] = module.start
-    return start
+    return module
 
 
 def _choose_engine(settings: MachineSettings, machine: Machine, ranks: int) -> EngineName:

@@ -1,6 +1,7 @@
 """Whether a run keeps to MLPerf's closed division."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..data import classes, imagenet
@@ -9,6 +10,7 @@ from ..errors import InputError
 from ..settings.schema import POLYNOMIAL, TrainSettings
 
 TARGET_TOP1 = 0.759
+MOST_INIT_MINUTES = 30
 _UNBROKEN = "an unbroken run"
 IMAGENET_SAMPLES = (imagenet.TRAIN_SAMPLES, imagenet.VAL_SAMPLES)
 _FREE_MOMENTUM_BATCH = 32_000  # the rules say "32k", and a run at 32,256 was accepted
@@ -80,6 +82,20 @@ class Division:
         if self.is_closed:
             return "Division: closed"
         return f"Division: open, as closed needs {', '.join(self.broken_rules)}"
+
+
+def submission_faults(caches_dropped: bool, init_seconds: float) -> Iterator[str]:
+    """What keeps a closed run out of a submission, though its method is sound."""
+    if not caches_dropped:
+        yield (
+            "the page cache was not dropped before this run, so it may be too fast to submit; "
+            "`rn50 series` drops it"
+        )
+    if init_seconds > 60 * MOST_INIT_MINUTES:
+        yield (
+            f"start-up took {init_seconds / 60:.0f} minutes, and the rules allow "
+            f"{MOST_INIT_MINUTES}, so the official checker will reject this run"
+        )
 
 
 def _closed_rules(

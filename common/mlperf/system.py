@@ -32,7 +32,7 @@ def describe(cluster: Cluster, placement: Placement | None) -> dict[str, Any]:
     used_gpus = len(gpus)
     if placement and placement.gpu is not None:
         gpu = gpus[placement.gpu]
-        used_gpus = len(cluster.local_ranks)
+        used_gpus = cluster.local_size
 
     packages = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")
     sockets = len({path.read_text() for path in packages}) or 1
@@ -45,7 +45,7 @@ def describe(cluster: Cluster, placement: Placement | None) -> dict[str, Any]:
 
     megahertz = hardware.cpuinfo("cpu MHz").partition(".")[0]
     return {
-        "number_of_nodes": str(len(set(cluster.hosts))),
+        "number_of_nodes": str(len(cluster.hosts)),
         "host_processors_per_node": str(sockets),
         "host_processor_model_name": hardware.cpu_name(),
         "host_processor_core_count": str((psutil.cpu_count(logical=False) or 1) // sockets),

@@ -1,9 +1,7 @@
 """The layers under the flags: config files, the presets that ship with rn50, and `--recipe`."""
 
-import math
 import os
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from ..files import read_text
 from . import saved
 from .fields import convert, fields_of, suggest
 from .locations import anchored
-from .schema import TrainSettings, micro_batch_size
+from .schema import TrainSettings
 
 Layer = dict[str, Any]
 
@@ -24,9 +22,6 @@ MAX_CONFIG_BYTES = 1 << 20
 _MAX_BASES = 8
 _BASE_KEY = "base"
 _PROVEN_GPUS_KEY = "proven_gpus"
-# A preset for far more GPUs takes up to twice the epochs; one for far fewer starves each GPU.
-_MOST_TIMES_FEWER = 16
-_MOST_TIMES_MORE = 4
 # A layer that gives one of these drops the other from the layers below.
 _BATCH_SIZES = ("batch_size", "global_batch_size")
 
@@ -112,46 +107,9 @@ def read_toml(path: Path) -> Layer:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-@dataclass(frozen=True)
-class _ProvenPreset:
-    name: str
-    gpus: int  # on which it has converged
-    values: Layer
-
-    def suits(self, gpus: int) -> bool:
-        return (
-            self.gpus <= gpus * _MOST_TIMES_FEWER
-            and gpus <= self.gpus * _MOST_TIMES_MORE
-            and self.values["global_batch_size"] % gpus == 0
-            and gpus % self.values.get("bn_group", 1) == 0
-            and micro_batch_size(
-                self.values["global_batch_size"] // gpus, self.values["max_batch_size"]
-            )
-            is not None
-        )
-
-    def distance(self, gpus: int) -> tuple[float, int, bool]:
-        """Among equals: the fewest epochs, then NVIDIA's newest submission."""
-        log_ratio = round(abs(math.log(self.gpus / gpus)), 6)
-        return log_ratio, self.values["num_epochs"], "h100" not in self.name
-
-
-def nearest_preset(gpus: int) -> str:
-    """The preset that was proven on the nearest number of GPUs, and whose batch divides."""
-    presets = [
-        _ProvenPreset(name, proven_gpus, read_config(name))
-        for name in preset_names()
-        if (proven_gpus := _entries(PRESETS / f"{name}.toml").get(_PROVEN_GPUS_KEY))
-    ]
-    if suitable := [preset for preset in presets if preset.suits(gpus)]:
-        return min(suitable, key=lambda preset: preset.distance(gpus)).name
-
-    largest_batch = max(preset.values["global_batch_size"] for preset in presets)
-    counts = range(min(gpus, largest_batch), 0, -1)
-    fewer = next(count for count in counts if any(preset.suits(count) for preset in presets))
-    raise InputError(
-        f"no proven recipe has a global batch that divides among {gpus} GPUs; use {fewer} of them"
-    )
+def proven_gpus(name: str) -> int | None:
+    """On how many GPUs that preset has converged, if that is known."""
+    return _entries(PRESETS / f"{name}.toml").get(_PROVEN_GPUS_KEY)
 
 
 def _find(name: str, folder: Path) -> Path:

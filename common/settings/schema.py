@@ -52,7 +52,14 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MachineSettings(Settings):
+class TimeoutSettings(Settings):
+    """Failures"""
+
+    timeout_seconds: float = option(600.0, "end a job that is stalled for this long", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings(TimeoutSettings):
     """Engine and device"""
 
     engine: EngineName | None = option(
@@ -154,6 +161,7 @@ class TrainingDataSettings(Settings):
     data_train_labels: Path | None = option(None, "its label file, if it is a flat folder")
     min_random_area: float = option(0.05, "smallest crop, as a share of the image", above=0, most=1)
     max_random_area: float = option(1.0, "largest crop", above=0, most=1)
+    host_shares: bool = option(True, "on several hosts, keep each to a random share of a large set")
     seed: int | None = option(
         None, "fixes weights, order and crops; default: a random one", least=0, below=2**63
     )
@@ -262,6 +270,7 @@ class ScheduleSettings(Settings):
     """Schedule"""
 
     num_epochs: int = option(37, "epoch limit and schedule length", least=1, most=1_000_000)
+    max_steps: int | None = option(None, "end after this many steps, as a rehearsal", least=1)
     lr: float = option(2.0, "peak learning rate; another --optimizer brings its own", above=0)
     warmup_epochs: float = option(2.0, "epochs of linear warmup", least=0)
     lr_step_epochs: str = option(
@@ -317,12 +326,11 @@ class RecipeSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ResilienceSettings(Settings):
-    """Checkpoints and failures"""
+    """Checkpoints"""
 
     resume: bool = option(False, "carry on from the newest checkpoint in --output-dir, if any")
     keep_checkpoints: int = option(2, "how many to keep; 0 writes none", least=0)
-    checkpoint_minutes: float = option(15.0, "longest time between checkpoints", above=0)
-    timeout_seconds: float = option(600.0, "end a job that is stalled for this long", least=1)
+    checkpoint_minutes: float = option(15.0, "time between checkpoints, as in 0.5", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -407,7 +415,7 @@ class BenchStepSettings(BenchSettings, StepSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchInputSettings(BenchSettings, InputSettings, TrainingDataSettings):
+class BenchInputSettings(BenchSettings, InputSettings, TrainingDataSettings, TimeoutSettings):
     """Input"""
 
     device: Literal["cpu", "gpu"] | None = option(None, "where to decode; default: gpu if any")

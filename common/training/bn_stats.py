@@ -4,16 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine, Images
-from ..model.resnet import BN_DECAY, Network, is_finite, pack_bn_stats, unpack_bn_stats
-
-
-def average_bn_stats(engine: Engine, network: Network, cluster: Cluster) -> None:
-    """Each rank saw other images, and all must evaluate one model. Collective."""
-    if cluster.size > 1:
-        mean = cluster.allreduce_mean(pack_bn_stats(engine.state(network.bn_stats)))
-        engine.load_state(unpack_bn_stats(mean, network))
+from ..model.resnet import BN_DECAY, Network, is_finite
 
 
 def refit_bn_stats(engine: Engine, network: Network, batches: Iterable[Images]) -> bool:

@@ -11,16 +11,18 @@ from ..data.pipeline.decoding import Decoder, DecoderConfig
 from ..distributed.cluster import Cluster
 from ..distributed.gpus import Gpu, claim_gpu
 from ..distributed.versions import machine_identity
+from ..distributed.watchdog import Watchdog
 from ..engines.machine import Machine
 from ..engines.protocol import (
     WARM_UP_STEPS,
     BenchEngine,
+    Device,
     Engine,
     EngineConfig,
     Placement,
     repeat_batch,
 )
-from ..engines.selection import import_engine, place
+from ..engines.selection import connect, import_engine, place
 from ..engines.selftest.decoder_trial import prove_decoder
 from ..engines.selftest.ladder import SelfTest
 from ..engines.selftest.step_ladder import step_ladder
@@ -39,7 +41,8 @@ _WARM_UP_LR = 1e-6
 def device_capacity(settings: StepSettings, cluster: Cluster) -> int:
     """The largest batch that fits every rank's device. Collective."""
     _, gpu = claim_gpu(settings.device, cluster, settings.gpu_list)
-    return min(cluster.allgather(images_that_fit(settings, gpu) if gpu else MAX_BATCH))
+    (least,) = cluster.allreduce_min(images_that_fit(settings, gpu) if gpu else MAX_BATCH)
+    return int(least)
 
 
 def images_that_fit(settings: StepSettings, gpu: Gpu) -> int:
@@ -83,13 +86,23 @@ class RunContext:
         _refuse_mixed_ranks(placement, cluster)
         return cls(settings, cluster, batching, placement, decoder, machine.gpu)
 
+    def connect(self, watchdog: Watchdog) -> Device:
+        """Loads the framework, and joins and tries its allreduce. Collective."""
+        return connect(self.placement, self.cluster, watchdog)
+
+    def connect_early(self, watchdog: Watchdog) -> None:
+        """So that a broken network shows before minutes of compiling. Collective.
+
+        A GPU that admits only one process must stay free for the self-test's trials.
+        """
+        (is_exclusive,) = self.cluster.allreduce_any(bool(self.gpu and self.gpu.is_exclusive))
+        if self.cluster.size > 1 and not is_exclusive:
+            self.connect(watchdog)
+
     def with_proven_step(
         self, network: Network, training_sizes: Collection[int], say: Say, images: float = inf
     ) -> "RunContext":
-        """With the path that the self-test picks for a run over that many images. Collective.
-
-        It comes before the framework's import, as its trials need the device to themselves.
-        """
+        """With the path that the self-test picks for a run over that many images. Collective."""
         update = self.settings if training_sizes else None
         assert update is None or isinstance(update, UpdateSettings)
         ladder = step_ladder(self.settings, self._engine_config(network, update), training_sizes)
@@ -139,6 +152,7 @@ class RunContext:
                 repeat_batch(engine, images, batch.labels, _WARM_UP_LR, micro_batches)
                 if self.gpu:  # where it has a CUDA graph of its own
                     engine.update_bn_stats(images)
+        engine.average_bn_stats()
         for _ in range(calls):
             engine.logits(val_decoder.submit(batch)())
 
@@ -182,9 +196,9 @@ class RunContext:
 def _refuse_mixed_ranks(placement: Placement, cluster: Cluster) -> None:
     """Collective."""
     choice = f"{placement.engine} in {placement.dtype} on {placement.device}"
-    choices = sorted(set(cluster.allgather(choice)))
+    first = cluster.broadcast(choice)
     with cluster.sync_errors():
-        if len(choices) > 1:
+        if choice != first:
             raise InputError(
-                f"the ranks chose {' and '.join(choices)}; give --engine, --dtype and --device"
+                f"the ranks chose {first} and {choice}; give --engine, --dtype and --device"
             )

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import imagenet
+from ..distributed.cluster import Cluster
 from ..errors import InputError
 from ..mlperf.log import hyperparameters
 from ..mlperf.rules import DataProfile, Division
@@ -74,5 +75,5 @@ def _data_profile(settings: TrainSettings) -> tuple[DataProfile, list[str]]:
     for name in ("data_train", "data_val"):
         if getattr(settings, name) == NO_DATA:
             raise InputError(f"{flag(name)} is required")
-    data = Datasets.open(settings, checkpoint=None, say=print)
+    data = Datasets.open(settings, Cluster(), checkpoint=None, say=print)
     return data.profile, data.describe()

@@ -1,14 +1,15 @@
 """Scores every validation image exactly once, in integers, whatever the ranks and batch size."""
 
 import itertools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..data.dataset import Dataset
 from ..data.pipeline.decoding import Decoder
-from ..data.pipeline.loader import Loader
+from ..data.pipeline.loader import Batch, Loader
 from ..data.pipeline.sampler import Sampler
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
@@ -50,14 +51,28 @@ class Evaluator:
         """Collective."""
         counts = np.zeros(3, np.int64)
         with self._cluster.sync_errors():
-            for batch in itertools.islice(self._loader, self.batches):
-                counts += count_correct(engine.logits(batch.images), batch.labels)
+            for logits, labels in predictions(engine, itertools.islice(self._loader, self.batches)):
+                counts += count_correct(logits, labels)
                 on_batch()
         top1_correct, top5_correct, samples = self._cluster.allreduce_sum(counts).tolist()
         return Score(top1_correct, top5_correct, samples)
 
     def close(self) -> None:
         self._loader.close()
+
+
+def predictions(
+    engine: Engine, batches: Iterable[Batch]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Logits and labels, read one batch late so that the device always has the next."""
+    queued: deque[tuple[Callable[[], np.ndarray], np.ndarray]] = deque()
+    for batch in batches:
+        queued.append((engine.queue_logits(batch.images), batch.labels))
+        if len(queued) > 1:
+            pending, labels = queued.popleft()
+            yield pending(), labels
+    for pending, labels in queued:
+        yield pending(), labels
 
 
 def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int]:

@@ -4,7 +4,8 @@ A block whose last BN has a scale and a bias of zero passes its input on unchang
 blocks join, the shallow network therefore computes what the whole one does, at a third of the cost.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def can_stay_shallow(network: Network, state: State) -> bool:
     return not any(state[f"{norm}.{part}"].any() for norm in later for part in ("weight", "bias"))
 
 
-class GrowingEngine:
+class GrowingEngine(Engine):
     """An engine that steps on the shallow network first, and then on the whole one.
 
     `state` gives every tensor of the whole network even before then, so that a checkpoint does not
@@ -44,23 +45,30 @@ class GrowingEngine:
     def update_bn_stats(self, images: Images) -> None:
         self._active.update_bn_stats(images)
 
-    def take_totals(self) -> Totals:
-        now = self._active.take_totals()
+    def average_bn_stats(self) -> None:
+        self._active.average_bn_stats()
+
+    def queue_totals(self) -> Callable[[], Totals]:
+        pending = self._active.queue_totals()
         before = self._unreported
         if before is None:
-            return now
-
+            return pending
         self._unreported = None
-        return Totals(
-            loss=now.loss + before.loss,
-            samples=now.samples + before.samples,
-            skipped_steps=now.skipped_steps + before.skipped_steps,
-            forward_seconds=now.forward_seconds,
-            busy_seconds=now.busy_seconds + before.busy_seconds,
-        )
 
-    def logits(self, images: Images) -> np.ndarray:
-        return self._active.logits(images)
+        def totals() -> Totals:
+            now = pending()
+            return replace(
+                now,
+                loss=now.loss + before.loss,
+                samples=now.samples + before.samples,
+                skipped_steps=now.skipped_steps + before.skipped_steps,
+                busy_seconds=now.busy_seconds + before.busy_seconds,
+            )
+
+        return totals
+
+    def queue_logits(self, images: Images) -> Callable[[], np.ndarray]:
+        return self._active.queue_logits(images)
 
     def state(self, names: Collection[str] | None = None) -> State:
         state = self._whole.state(names)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.writer import CheckpointWriter
 from ..data.pipeline.loader import Batch, Loader
+from ..distributed.background import Background
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
 from ..engines.protocol import WARM_UP_STEPS, Engine
@@ -13,12 +14,13 @@ from ..mlperf.rules import Division
 from ..model.resnet import Network
 from ..run_dir import Status
 from ..terminal import Advance
-from .bn_stats import average_bn_stats, refit_bn_stats
+from .bn_stats import refit_bn_stats
 from .evaluation import Evaluator
-from .meter import Meter
+from .meter import Meter, Position
 from .preemption import Preemption
 from .recorder import Recorder
 from .schedule import Schedule
+from .vote import Outcome, Vote
 
 
 @dataclass(kw_only=True)
@@ -26,6 +28,7 @@ class Loop:
     schedule: Schedule
     division: Division
     cluster: Cluster
+    background: Background
     network: Network
     engine: Engine
     loader: Loader
@@ -38,29 +41,33 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._settings = self.schedule.settings
-        self._meter = Meter(self.engine, self.cluster, self.schedule.batching)
+        self._meter = Meter(self.engine, self.background, self.schedule.batching, self.recorder)
+        self._vote = Vote(self.background, self.step)
+        self._reports_before_vote = 0
         self._first_step = self.step
         self._has_evaluated = False
 
     def run(self) -> Status:
         """Collective."""
         terminal = self.recorder.terminal
-        with terminal.progress(self.schedule.total_steps, "steps", self.step) as advance:
+        with terminal.progress(self.schedule.final_step, "steps", self.step) as advance:
             try:
-                return self._run_blocks(advance)
+                status = self._run_blocks(advance)
             except Stopped:
                 self.recorder.stop_clock(reached_target=False)
-                return Status.STOPPED
+                status = Status.STOPPED
+            self._meter.settle()
+        return status
 
     def _run_blocks(self, advance: Advance) -> Status:
         """In MLPerf's log, a block is the epochs up to an evaluation."""
         target = self._settings.accuracy_threshold
-        final_epoch = self._settings.num_epochs
+        final_epoch = self.schedule.final_epoch
         scheduled = self.schedule.evaluation_epochs
         # The final weights are always scored, but a closed run may count only the scheduled ones.
         final_score_counts = final_epoch in scheduled or not self.division.is_closed
 
-        # An epoch's checkpoint precedes its evaluation, so a resumed run starts with that epoch.
+        # A checkpoint at an epoch's end may precede its evaluation, so that epoch comes again.
         first = max(1, math.ceil(self.schedule.epochs_after(self.step)))
         for last in sorted(epoch for epoch in {*scheduled, final_epoch} if epoch >= first):
             self.recorder.block_starts(first, last)
@@ -74,41 +81,60 @@ class Loop:
                 return Status.SUCCESS
             first = last + 1
 
+        self._meter.settle()
         self.recorder.stop_clock(reached_target=False)
         if not final_score_counts:
             self._evaluate(final_epoch)
-        return Status.COMPLETED if target is None else Status.TARGET_MISSED
+        was_cut_short = self.step < self.schedule.total_steps
+        return Status.COMPLETED if target is None or was_cut_short else Status.TARGET_MISSED
 
     def _train_epoch(self, epoch: int, advance: Advance) -> None:
-        last_step = self.schedule.last_step_of(epoch)
+        last_step = min(self.schedule.last_step_of(epoch), self.schedule.final_step)
         if self.step >= last_step:  # resumed at its very end
             return
-        meter = self._meter
         self.recorder.epoch_starts(epoch)
-        meter.start_epoch(self.step, self.loader.waited_seconds)
+        self._meter.start_epoch(self._position(epoch, lr=0.0))
 
         while self.step < last_step:
             lr = self._train_step()
-            stops, is_due = self.cluster.allreduce_any(
-                self.preemption.is_signalled, self.checkpoints.is_due()
-            )
+            stops, saves = self._agree()
             ends_epoch = self.step == last_step
-            saves = stops or is_due or ends_epoch
+            is_report_due = self.step - self._meter.queued_step == self._settings.disp_batches
+            if ends_epoch or is_report_due or stops or saves:
+                self._meter.report(self._position(epoch, lr), ends_epoch)
+            advance(1, self.recorder.take_note())
 
-            # The report comes first, as it is what finds a loss that must not be saved.
-            note = None
-            if saves or self.step - meter.reported_step == self._settings.disp_batches:
-                note = self.recorder.steps_done(epoch, self.step, lr, meter.interval(self.step))
-            advance(1, note)
             if ends_epoch:
-                self.recorder.epoch_done(epoch, meter.end_epoch(self.loader.waited_seconds))
+                self.recorder.epoch_done(epoch)
                 self._refit_bn_stats(epoch)
-
-            if saves:
-                self.watchdog.heartbeat(f"saving step {self.step}", long_timeout=True)
-                self.checkpoints.save(self.engine, self.step, self.recorder.seconds)
             if stops:
                 raise Stopped
+            if saves:
+                self.watchdog.heartbeat(f"saving step {self.step}")
+                self._settle()  # which finds a loss that must not be saved
+                self.checkpoints.save(self.engine, self.step, self.recorder.seconds)
+
+    def _position(self, epoch: int, lr: float) -> Position:
+        return Position(epoch, self.step, lr, self.loader.waited_seconds)
+
+    def _agree(self) -> Outcome:
+        """Whether all ranks stop, or save, after this step. Collective."""
+        outcome = Outcome()
+        if self._vote.is_due(self.step):
+            # Those that went before the last vote are done, so this does not wait either.
+            self._meter.settle(self._reports_before_vote)
+            self._reports_before_vote = self._meter.pending
+            own = Outcome(self.preemption.is_signalled, self.checkpoints.falls_due())
+            outcome = self._vote.cast(self.step, *own)
+            if self.cluster.size == 1:
+                outcome = own
+        if self.cluster.size == 1 and self.preemption.is_signalled:
+            return Outcome(stops=True)
+        return outcome
+
+    def _settle(self) -> None:
+        self._meter.settle()
+        self._reports_before_vote = 0
 
     def _train_step(self) -> float:
         """Returns its learning rate."""
@@ -125,14 +151,15 @@ class Loop:
         self.watchdog.heartbeat(f"the input of step {self.step}")
         batch = next(self.loader)
         may_compile = self.step - self._first_step <= WARM_UP_STEPS
-        self.watchdog.heartbeat(f"step {self.step}", long_timeout=may_compile)
+        self.watchdog.heartbeat(f"step {self.step}", may_compile)
         return batch
 
     def _refit_bn_stats(self, epoch: int) -> None:
-        """Before the epoch's checkpoint, so that what is saved is what is evaluated."""
+        """Before any checkpoint of this step, so that what is saved is what is evaluated."""
         if count := self.schedule.refit_batches(epoch):
             batches = (self._next_batch().images for _ in range(count))
             is_finite = refit_bn_stats(self.engine, self.network, batches)
+            self._settle()
             (has_diverged,) = self.cluster.allreduce_any(not is_finite)
             if has_diverged:
                 raise diverged(self.step)
@@ -143,14 +170,15 @@ class Loop:
         may_compile = not self._has_evaluated
 
         def on_batch() -> None:
-            self.watchdog.heartbeat(place, long_timeout=may_compile)
-            if self.preemption.is_signalled:  # this epoch's checkpoint is already taken
+            self.watchdog.heartbeat(place, may_compile)
+            if self.preemption.is_signalled:
                 raise Stopped
 
-        self.watchdog.heartbeat(place, long_timeout=may_compile)
+        self.watchdog.heartbeat(place, may_compile)
         self.recorder.evaluation_starts(epoch)
-        average_bn_stats(self.engine, self.network, self.cluster)
+        self.engine.average_bn_stats()
         score = self.evaluator.score(self.engine, on_batch)
         self._has_evaluated = True
+        self._settle()
         self.recorder.evaluation_done(epoch, score)
         return score.top1

@@ -1,20 +1,35 @@
-"""Counts and times the steps of an epoch over all ranks, and notices divergence."""
+"""Counts and times the steps over all ranks, and notices divergence, without holding a step up.
+
+The loop only queues a report. The background thread waits for the device, reduces over the ranks
+and tells the recorder, while the loop is already some steps further on.
+"""
 
 import math
 import statistics
-import time
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
-from ..distributed.cluster import Cluster
-from ..engines.protocol import Engine
+from ..distributed.background import Background
+from ..engines.protocol import Engine, Totals
 from ..errors import diverged
 from ..settings.schema import Batching
 
 # By then the loss scale has fallen from its ceiling to its floor, and no scale can help.
 _MAX_SKIPPED_IN_A_ROW = 40
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    step: int  # steps done
+    lr: float
+    waited_seconds: float  # for images, since the run began
 
 
 @dataclass(frozen=True)
@@ -32,79 +47,122 @@ class EpochTimes:
     idle_share: float  # of the device that stood idle longest
     input_wait_share: float  # as much of a device's idle time as its host spent waiting for images
     # In step with each other, all ranks take equally long. This is the part that each does alone.
-    rank_step_seconds: list[float]
+    rank_step_seconds: np.ndarray  # on rank 0 only
     timings: int  # that those rest on
 
 
+class Listener(Protocol):
+    def steps_done(self, position: Position, interval: Interval) -> None: ...
+
+    def epoch_measured(self, epoch: int, times: EpochTimes) -> None: ...
+
+
+@dataclass
+class _Epoch:
+    """What the background thread has added up so far."""
+
+    start: Position
+    started_at: float
+    loss: float = 0.0
+    samples: int = 0
+    busy_seconds: float = 0.0
+    forward_seconds: list[float] = field(default_factory=list)
+
+
 class Meter:
-    def __init__(self, engine: Engine, cluster: Cluster, batching: Batching) -> None:
+    def __init__(
+        self, engine: Engine, background: Background, batching: Batching, listener: Listener
+    ) -> None:
         self._engine = engine
-        self._cluster = cluster
+        self._background = background
         self._batching = batching
+        self._listener = listener
+        self._reports: deque[Future[None]] = deque()
+        self.queued_step = 0
+
+        # The background thread's own.
+        self._epoch: _Epoch
+        self._measured_step = 0
+        self._measured_at = 0.0
         self._skipped_in_a_row = 0
-        self.start_epoch(0, 0.0)
 
-    def start_epoch(self, step: int, waited_seconds: float) -> None:
-        self._engine.take_totals()  # an evaluation's time is not the epoch's
-        self._first_step = self.reported_step = step
-        self._started = self._reported_at = time.perf_counter()
-        self._waited_before = waited_seconds
-        self._loss = 0.0
-        self._samples = 0
-        self._busy_seconds = 0.0
-        self._forward_seconds: list[float] = []
+    def start_epoch(self, position: Position) -> None:
+        self._queue(self._start_epoch, position)
 
-    def interval(self, step: int) -> Interval:
-        """Waits for the queued steps. Collective."""
-        steps = step - self.reported_step
-        own = self._engine.take_totals()
-        loss, samples = self._cluster.allreduce_sum(np.array([own.loss, own.samples])).tolist()
+    def report(self, position: Position, ends_epoch: bool) -> None:
+        """On the steps since the last report. Collective."""
+        self._queue(partial(self._report, ends_epoch=ends_epoch), position)
+
+    @property
+    def pending(self) -> int:
+        return len(self._reports)
+
+    def settle(self, count: int | None = None) -> None:
+        """Waits for that many of the oldest reports, or all, and raises what they found."""
+        for _ in range(self.pending if count is None else min(count, self.pending)):
+            self._reports.popleft().result()
+
+    def _queue(self, job: Callable[[Position, Totals], None], position: Position) -> None:
+        pending = self._engine.queue_totals()
+        self._reports.append(self._background.submit(lambda: job(position, pending())))
+        self.queued_step = position.step
+
+    def _start_epoch(self, position: Position, since_last_epoch: Totals) -> None:
+        """An evaluation's time is not the epoch's."""
+        self._epoch = _Epoch(position, since_last_epoch.ended_at)
+        self._measured_step = position.step
+        self._measured_at = since_last_epoch.ended_at
+
+    def _report(self, position: Position, own: Totals, ends_epoch: bool) -> None:
+        steps = position.step - self._measured_step
+        sums = self._background.cluster.allreduce_sum(np.array([own.loss, own.samples]))
+        loss, samples = sums.tolist()
 
         if own.skipped_steps == steps:
             self._skipped_in_a_row += steps
         else:
             self._skipped_in_a_row = 0
         if not math.isfinite(loss) or self._skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
-            raise diverged(step)
+            raise diverged(position.step)
 
-        now = time.perf_counter()
-        images_per_second = steps * self._batching.global_batch_size / (now - self._reported_at)
-        self.reported_step = step
-        self._reported_at = now
+        seconds = max(own.ended_at - self._measured_at, own.busy_seconds, 1e-9)
+        images_per_second = steps * self._batching.global_batch_size / seconds
+        self._measured_step = position.step
+        self._measured_at = own.ended_at
 
-        self._loss += loss
-        self._samples += int(samples)
-        self._busy_seconds += own.busy_seconds
-        self._forward_seconds.append(own.forward_seconds)
-        return Interval(_mean_loss(loss, samples), images_per_second, own.skipped_steps)
+        epoch = self._epoch
+        epoch.loss += loss
+        epoch.samples += int(samples)
+        epoch.busy_seconds += own.busy_seconds
+        epoch.forward_seconds.append(own.forward_seconds)
 
-    def end_epoch(self, waited_seconds: float) -> EpochTimes:
-        """Collective."""
-        steps = self.reported_step - self._first_step
-        seconds = self._reported_at - self._started
-        idle = max(seconds - self._busy_seconds, 0)
+        # The collectives come first, as the listener may raise on rank 0 alone.
+        times = self._epoch_times(position) if ends_epoch else None
+        interval = Interval(_mean_loss(loss, samples), images_per_second, own.skipped_steps)
+        self._listener.steps_done(position, interval)
+        if times:
+            self._listener.epoch_measured(position.epoch, times)
+
+    def _epoch_times(self, end: Position) -> EpochTimes:
+        cluster = self._background.cluster
+        epoch = self._epoch
+        seconds = max(self._measured_at - epoch.started_at, epoch.busy_seconds, 1e-9)
+        idle = seconds - epoch.busy_seconds
         # A host that is ahead of its device can wait for images at no cost.
-        starved = min(waited_seconds - self._waited_before, idle)
-        forward = statistics.median_low(self._forward_seconds) * self._batching.micro_batches
+        starved = min(end.waited_seconds - epoch.start.waited_seconds, idle)
+        forward = statistics.median_low(epoch.forward_seconds) * self._batching.micro_batches
+        alone = forward + starved / (end.step - epoch.start.step)
 
-        ranks = self._cluster.allgather(
-            _RankTimes(idle / seconds, starved / seconds, forward + starved / steps)
-        )
+        idle_share, input_wait_share = cluster.allreduce_max(idle / seconds, starved / seconds)
         return EpochTimes(
-            loss=_mean_loss(self._loss, self._samples),
-            images=self._samples,
+            loss=_mean_loss(epoch.loss, epoch.samples),
+            images=epoch.samples,
             seconds=seconds,
-            idle_share=max(rank.idle_fraction for rank in ranks),
-            input_wait_share=max(rank.starved_fraction for rank in ranks),
-            rank_step_seconds=[rank.step_seconds for rank in ranks],
-            timings=len(self._forward_seconds),
+            idle_share=idle_share,
+            input_wait_share=input_wait_share,
+            rank_step_seconds=cluster.gather_array(np.array([alone], np.float32)).ravel(),
+            timings=len(epoch.forward_seconds),
         )
-
-
-class _RankTimes(NamedTuple):
-    idle_fraction: float
-    starved_fraction: float
-    step_seconds: float
 
 
 def _mean_loss(loss: float, samples: float) -> float | None:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
-import statistics
 import time
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from ..checkpoint.format import Checkpoint
 from ..errors import RunError
 from ..mlperf import published, system
 from ..mlperf.log import MlperfLog, caches_dropped, hyperparameters
-from ..mlperf.rules import Division
+from ..mlperf.rules import Division, submission_faults
 from ..report.tensorboard import Board
 from ..run_dir import CONFIG, SUMMARY, SYSTEM, TENSORBOARD, RunDir, Status, Summary
 from ..settings.saved import to_toml
@@ -21,7 +22,7 @@ from . import hints
 from .context import RunContext
 from .datasets import Datasets
 from .evaluation import Score
-from .meter import EpochTimes, Interval
+from .meter import EpochTimes, Interval, Position
 from .schedule import Schedule
 
 _LAGGING_RATIO = 1.3
@@ -29,7 +30,7 @@ _JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doin
 
 
 class Recorder:
-    """It only writes: nothing here steers the run."""
+    """It only writes: nothing here steers the run. The meter calls it from another thread."""
 
     def __init__(
         self,
@@ -53,11 +54,15 @@ class Recorder:
         self._board = Board(run_dir.path / TENSORBOARD) if wants_board else None
 
         self._seconds_before = checkpoint.seconds if checkpoint else 0.0
+        self._init_started = 0.0
+        self._init_seconds = 0.0
         self._clock_started = 0.0
         self._clock_stopped = False
         self._has_begun = False
+        self._note: str | None = None
         self._hinted: set[str] = set()
         self._classes = 0
+        self._steps_per_epoch = 1
         self._epoch_loss: float | None = None
         self._watches_curve = False
         self._trained_images = 0
@@ -80,16 +85,17 @@ class Recorder:
         return round(time.time() - self._clock_started, 3)
 
     def init_starts(self) -> None:
-        self._log.start("init_start")
+        self._init_started = self._log.start("init_start")
 
     def start_clock(self) -> None:
-        self._log.end("init_stop")
+        self._init_seconds = self._log.end("init_stop") - self._init_started
         self._clock_started = self._log.start("run_start") - self._seconds_before
 
     def begin(self, paths: str, data: Datasets, schedule: Schedule, division: Division) -> None:
         """The data is accepted, so the run starts to write. `paths` names the step and decoder."""
         self._has_begun = True
         self._classes = data.train.class_count
+        self._steps_per_epoch = schedule.steps_per_epoch
         # Trained on smaller images, a run scores low at full size until it nears its end.
         self._watches_curve = data.profile.is_imagenet and self._settings.first_size == 1
         self._run_dir.drop_torn_lines()
@@ -114,6 +120,9 @@ class Recorder:
             f"global batch {schedule.global_batch_size:,}"
         )
         say(division.describe())
+        if division.is_closed:
+            for fault in submission_faults(caches_dropped(self._cluster.hosts), self._init_seconds):
+                say(f"Warning: {fault}")
         if step := summary.step:
             say(f"Resuming after step {step}, at epoch {schedule.epochs_after(step):.2f}")
 
@@ -139,22 +148,33 @@ class Recorder:
     def epoch_starts(self, epoch: int) -> None:
         self._log.start("epoch_start", epoch_num=epoch)
 
-    def steps_done(self, epoch: int, step: int, lr: float, interval: Interval) -> str:
-        """Returns a note for the progress display."""
-        self.summary.step = step
-        self._metrics("step", epoch, step=step, lr=lr, **dataclasses.asdict(interval))
-        return f"epoch {epoch}  {_describe_speed(interval.loss, interval.images_per_second)}"
-
-    def epoch_done(self, epoch: int, times: EpochTimes) -> None:
-        images_per_second = times.images / times.seconds
+    def epoch_done(self, epoch: int) -> None:
         self._log.end("epoch_stop", epoch_num=epoch)
-        self._log.event("tracked_stats", {"throughput": images_per_second}, step=epoch)
+
+    def steps_done(self, position: Position, interval: Interval) -> None:
+        epoch = position.epoch
+        self.summary.step = position.step
+        values = dataclasses.asdict(interval)
+        self._metrics("step", epoch, step=position.step, lr=position.lr, **values)
+        self._note = f"epoch {epoch}  {_describe_speed(interval.loss, interval.images_per_second)}"
+
+    def take_note(self) -> str | None:
+        """For the progress display, if there is a new one."""
+        note = self._note
+        self._note = None
+        return note
+
+    def epoch_measured(self, epoch: int, times: EpochTimes) -> None:
+        images_per_second = times.images / times.seconds
+        if not self._clock_stopped:
+            self._log.event("tracked_stats", {"throughput": images_per_second}, step=epoch)
 
         self._trained_images += times.images
         self._training_seconds += times.seconds
-        self.summary.epochs = epoch
+        self.summary.epochs = self.summary.step // self._steps_per_epoch
         self.summary.images_per_second = self._trained_images / self._training_seconds
-        self._save_summary()
+        if not self._cluster.is_root:
+            return
 
         self.terminal.say(
             f"Epoch {epoch}: {_describe_speed(times.loss, images_per_second)}  "
@@ -167,9 +187,10 @@ class Recorder:
             images_per_second=images_per_second,
             idle_share=times.idle_share,
             input_wait_share=times.input_wait_share,
-            rank_step_seconds=[round(seconds, 6) for seconds in times.rank_step_seconds],
+            rank_step_seconds=times.rank_step_seconds.astype(float).round(6).tolist(),
             straggler=self._straggler(times.rank_step_seconds, times.timings),
         )
+        self._save_summary()
         self._epoch_loss = times.loss
         self._hint("input", hints.slow_input(times.input_wait_share))
 
@@ -205,6 +226,7 @@ class Recorder:
             self._board.close()
         self.summary.status = status
         self._save_summary()
+        self._run_dir.flush()
 
     def failed(self, error: RunError) -> None:
         if self._has_begun:
@@ -244,15 +266,27 @@ class Recorder:
         if self._board:
             self._board.add(row)
 
-    def _straggler(self, seconds: list[float], timings: int) -> dict[str, Any] | None:
+    def _straggler(self, seconds: np.ndarray, timings: int) -> dict[str, Any] | None:
         cluster = self._cluster
-        rank = seconds.index(max(seconds))
-        usual = statistics.median_low(seconds)
-        ratio = seconds[rank] / usual
-        if ratio < _LAGGING_RATIO or (seconds[rank] - usual) * timings < _JITTER_SECONDS:
+        rank = int(seconds.argmax())
+        usual = float(np.quantile(seconds, 0.5, method="lower"))
+        lag = float(seconds[rank]) - usual
+        if not usual or 1 + lag / usual < _LAGGING_RATIO or lag * timings < _JITTER_SECONDS:
             return None
+
+        ratio = round(1 + lag / usual, 2)
         self.terminal.say(f"Straggler: {cluster.name(rank)} takes {ratio:.1f}x as long as is usual")
-        return {"rank": rank, "host": cluster.hosts[rank], "ratio": round(ratio, 2)}
+        straggler = {"rank": rank, "host": cluster.host_of(rank), "ratio": ratio}
+        self._count_straggler(straggler)
+        return straggler
+
+    def _count_straggler(self, found: dict[str, Any]) -> None:
+        """The summary has each one's worst ratio, and the number of epochs in which it lagged."""
+        known = next((s for s in self.summary.stragglers if s["rank"] == found["rank"]), None)
+        if known is None:
+            self.summary.stragglers.append(found | {"epochs": 1})
+        else:
+            known |= {"ratio": max(known["ratio"], found["ratio"]), "epochs": known["epochs"] + 1}
 
 
 def _describe_speed(loss: float | None, images_per_second: float) -> str:

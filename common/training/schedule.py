@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..data.pipeline.sampler import Plan, Sampler
+from ..data.pipeline.sampler import Plan, Sampler, Share
 from ..settings.schema import DECAY_POWERS, Batching, TrainSettings
 
 # For each fifth of a run, how far images have grown from their first size to their last.
@@ -39,6 +39,15 @@ class Schedule:
         return self.last_step_of(self.settings.num_epochs)
 
     @property
+    def final_step(self) -> int:
+        """`--max-steps` cuts a run short, and leaves its schedule alone."""
+        return min(self.total_steps, self.settings.max_steps or self.total_steps)
+
+    @property
+    def final_epoch(self) -> int:
+        return math.ceil(self.epochs_after(self.final_step))
+
+    @property
     def warmup_steps(self) -> float:
         return self.settings.warmup_epochs * self.steps_per_epoch
 
@@ -50,11 +59,11 @@ class Schedule:
     def evaluation_epochs(self) -> range:
         """The offset counts from 0, so offset 2 of period 4 gives 3, 7, 11..."""
         period = self.settings.eval_period
-        return range(self.settings.eval_offset % period + 1, self.settings.num_epochs + 1, period)
+        return range(self.settings.eval_offset % period + 1, self.final_epoch + 1, period)
 
     def refit_batches(self, epoch: int) -> int:
         """How many of a rank's batches follow this epoch, to refit BN's statistics."""
-        is_scored = epoch in self.evaluation_epochs or epoch == self.settings.num_epochs
+        is_scored = epoch in self.evaluation_epochs or epoch == self.final_epoch
         if not self.refits_bn_stats or not is_scored:
             return 0
         least = min(_LEAST_REFIT_IMAGES, self.train_samples)
@@ -84,16 +93,19 @@ class Schedule:
         drops = sum(step > self.last_step_of(epoch) for epoch in settings.lr_drop_epochs)
         return settings.lr * settings.lr_factor**drops
 
-    def plans(self, rank: int, steps_done: int = 0) -> Iterator[Plan]:
+    def plans(self, rank: int, steps_done: int = 0, share: Share | None = None) -> Iterator[Plan]:
         """Every batch that is left of the run, for one rank."""
         assert self.settings.seed is not None
-        sampler = Sampler(self.train_samples, self.batching.batch_size, rank, self.batching.ranks)
+        sampler = Sampler(
+            self.train_samples, self.batching.batch_size, rank, self.batching.ranks, share
+        )
         micro_batches = self.batching.micro_batches
 
-        for epoch in range(steps_done // self.steps_per_epoch + 1, self.settings.num_epochs + 1):
+        for epoch in range(steps_done // self.steps_per_epoch + 1, self.final_epoch + 1):
             steps_before = self.last_step_of(epoch - 1)
             skipped = max(steps_done - steps_before, 0)
-            batches = range(skipped * micro_batches, self.steps_per_epoch * micro_batches)
+            last_step = min(self.last_step_of(epoch), self.final_step)
+            batches = range(skipped * micro_batches, (last_step - steps_before) * micro_batches)
             plans = sampler.training(self.settings.seed, epoch, batches)
             for batch, plan in zip(batches, plans, strict=True):
                 step = steps_before + batch // micro_batches + 1
@@ -103,7 +115,7 @@ class Schedule:
                 for plan in sampler.training(
                     self.settings.seed, _REFIT_EPOCH, range(refit_batches)
                 ):
-                    yield replace(plan, image_size=self._image_size(self.last_step_of(epoch)))
+                    yield replace(plan, image_size=self._image_size(last_step))
 
     def _image_size(self, step: int) -> int:
         sizes = training_sizes(self.settings)

@@ -41,7 +41,8 @@ def runs(tiny, tmp_path_factory):
         key = engine, ranks, wide
         if key not in made:
             root = made[key] = tmp_path_factory.mktemp("runs")
-            for name, faults, status in (("whole", "", 0), ("stopped", f"{ranks - 1}:5:term", 75)):
+            stop = "0:3:due 0:5:term" if ranks == 1 else "0:2:due 1:4:term"
+            for name, faults, status in (("whole", "", 0), ("stopped", stop, 75)):
                 flags = ["--engine", engine, "--seed=3", "--eval-period=2"]
                 done = shallow_run(tiny, root / name, *flags, faults=faults, ranks=ranks, wide=wide)
                 assert done.returncode == status, done.stdout + done.stderr
@@ -68,7 +69,7 @@ def test_resuming_mid_epoch_is_bit_identical(runs, tiny, cpu_path, ranks):
     assert "Changed" not in done.stdout
     np.testing.assert_equal(model(stopped), model(whole))
     assert [row["step"] for row in metrics(stopped, "step")] == [3, 5, 6, 9]
-    assert checkpoint_steps(stopped) == [6, 9]
+    assert checkpoint_steps(stopped) == [5, 9]
 
 
 @pytest.mark.mpi

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -50,7 +51,8 @@ def test_a_series_under_mpirun_gives_each_run_a_seed_a_folder_and_a_log(tiny, tm
     assert json.loads((series / "run_1/system.json").read_text())["accelerators_per_node"] == "0"
     assert rn50("report", series, "--output", tmp_path / "r.html").returncode == 0
     assert Page(tmp_path / "r.html").tags.count("svg") == 7
-    assert script("run_with_mpirun.sh", *flags, cwd=tmp_path, LOGDIR="my logs").returncode == 2
+    other = script("run_with_mpirun.sh", *flags, "--lr=3", cwd=tmp_path, LOGDIR="my logs")
+    assert (other.returncode, "runs with other settings" in other.stderr) == (2, True)
 
 
 def test_docker_gets_the_gpus_and_every_variable_of_a_config_but_no_other(tmp_path):
@@ -62,6 +64,7 @@ def test_docker_gets_the_gpus_and_every_variable_of_a_config_but_no_other(tmp_pa
     words = (tmp_path / "results/set/run_2.log").read_text().splitlines()
     assert done.returncode == 3
     assert {f"--env={name}" for name in config} | {"--gpus", "all", "seed=8"} <= set(words)
+    assert {"--network=host", "--env=XDG_CACHE_HOME=/results/.cache"} <= set(words)
     assert f'--mount=type=bind,"source={tmp_path}/a,b",target=/data,readonly' in words
     assert (words.count(HOSTILE), "API_KEY" in done.stdout) == (2, False)
     assert (
@@ -69,6 +72,46 @@ def test_docker_gets_the_gpus_and_every_variable_of_a_config_but_no_other(tmp_pa
         == 2
     )
     assert not (tmp_path / "x").exists()
+
+
+def test_a_series_stops_at_a_signal_and_later_keeps_the_runs_that_ended(tmp_path):
+    # Run 2 fails by itself, and run 3 is killed the first time, as during start-up.
+    docker = program(
+        tmp_path / "docker",
+        "echo $SEED >>started; [ $SEED = 2 ] && exit 3\n"
+        "[ $SEED = 3 ] && mkdir once 2>/dev/null && exit 143; exit 0",
+    )
+    own = {"DOCKER": docker, "CONT": "image", "NEXP": "4", "SEED": "1"}
+    statuses = [script("run_with_docker.sh", cwd=tmp_path, **own).returncode for _ in range(3)]
+    assert statuses == [75, 3, 3]
+    assert (tmp_path / "started").read_text().split() == ["1", "2", "3", "3", "4"]
+    assert (tmp_path / "results/set/.interrupted/1/run_3.log").exists()
+
+
+def test_near_its_time_limit_a_job_requeues_itself_and_imports_its_image_once(tmp_path):
+    program(tmp_path / "bin/scancel", "touch cancelled")
+    program(tmp_path / "bin/scontrol", 'echo "$@" >>calls')
+    program(
+        tmp_path / "bin/srun",
+        'echo "$@" >>calls; [ "$SEED" = 2 ] || exit 0\n'
+        "kill -USR1 $PPID; until [ -e cancelled ]; do sleep 0.05; kill -USR1 $PPID; done; exit 75",
+    )
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_SUBMIT_DIR": str(ROOT)}
+    path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+    done = script("run.sub", cwd=tmp_path, PATH=path, CONT="image", DGXNGPU="8", SEED="1", **job)
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert (done.returncode, calls[-1]) == (75, "requeue 7"), done.stderr
+    assert ["--container-image" in call for call in calls] == [True, False, False, False]
+    assert all("--ntasks=16" in call and "--container-name=rn50-7" in call for call in calls[1:3])
+
+
+def test_the_launchers_need_only_the_standard_library():
+    assert (
+        subprocess.run(
+            [sys.executable, "-Sc", "import common.launchers.series"], cwd=ROOT
+        ).returncode
+        == 0
+    )
 
 
 def test_caches_count_as_dropped_only_on_every_host(monkeypatch):
@@ -79,7 +122,8 @@ def test_caches_count_as_dropped_only_on_every_host(monkeypatch):
 def test_mpirun_spreads_ranks_over_hosts_and_passes_on_their_tuning():
     environment = {"HOSTS": "a, b", "DGXNGPU": "8", "NCCL_ALGO": "Ring", "API_KEY": "secret"}
     command = launch.mpirun_command(environment, *launch.layout(environment), [])
-    assert " ".join(command[:9]) == "mpirun -n 16 --bind-to none --host a:8,b:8 env NCCL_ALGO=Ring"
+    assert " ".join(command[:8]) == "mpirun -n 16 --bind-to none --host a:8,b:8 env"
+    assert "NCCL_ALGO=Ring" in command
     assert "secret" not in " ".join(command)
 
 

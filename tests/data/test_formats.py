@@ -220,7 +220,7 @@ def test_any_text_is_read_or_refused_by_name(tmp_path_factory, text):
 def test_a_column_that_counts_the_rows_is_a_label_only_if_headed_so(tmp_path):
     root = folders(tmp_path / "val", *(f"im{n}.jpg" for n in range(8)))
     rows = "".join(f"im{n}.jpg,{7 - n}\n" for n in range(8))
-    with pytest.raises(InputError, match=r"column 2 of .* counts the rows"):
+    with pytest.raises(InputError, match=r"column 2 .* counts the rows"):
         load(root, labels=write(tmp_path / "a.csv", "file,number\n" + rows))
     assert load(root, labels=write(tmp_path / "b.csv", "file,label\n" + rows)).class_count == 8
 

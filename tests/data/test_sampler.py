@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data.pipeline.crops import DRAWS_A_SAMPLE, centre_crops, random_crops
-from common.data.pipeline.sampler import Sampler
+from common.data.pipeline.sampler import Sampler, Share
 
 sizes, batches, ranks = st.integers(1, 300), st.integers(1, 40), st.integers(1, 9)
 
@@ -79,3 +79,33 @@ def test_evaluation_crop_is_224_of_256():
         [16, 80, 224, 224],
         [288, 32, 448, 448],
     ]
+
+
+@given(st.integers(20, 300), batches, st.integers(1, 5), st.integers(1, 4))
+def test_hosts_keep_to_their_shares_and_still_take_every_sample_once(samples, batch, hosts, each):
+    steps = range(-(-samples // (batch * hosts * each)))
+
+    def taken(host, epoch):
+        samplers = (
+            Sampler(samples, batch, host * each + place, hosts * each, Share(host, hosts, place))
+            for place in range(each)
+        )
+        plans = (plan for sampler in samplers for plan in sampler.training(5, epoch, steps))
+        return sorted(sample for plan in plans for sample in plan.samples[: plan.real])
+
+    assert sorted(s for host in range(hosts) for s in taken(host, 1)) == list(range(samples))
+    assert all(taken(host, 1) == taken(host, 2) for host in range(hosts))
+
+
+def test_a_share_of_sorted_data_holds_every_class_alike():
+    classes = Share(3, 8, 0).members(80_000, seed=1) // 8000
+    assert np.bincount(classes) == pytest.approx(1000, rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "samples", "share"),
+    [([0, 1, 0, 1], 9000, Share(1, 2, 1)), ([0, 0, 0, 1], 9000, None), ([0, 1, 0, 1], 900, None)],
+)
+def test_only_like_hosts_and_large_sets_get_shares(hosts, samples, share):
+    cluster = SimpleNamespace(hosts="ab", host_indices=np.array(hosts), rank=3, local_rank=1)
+    assert Share.of_host(cluster, samples) == share

@@ -7,13 +7,17 @@ import socket
 import time
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from common.distributed.watchdog import Beat, Group
 from tests.support import (
     checkpoint_steps,
     launch,
     metrics,
     rn50,
     shallow_run,
+    small_run,
     summary,
     survivors,
     write,
@@ -25,7 +29,9 @@ HOST = socket.gethostname()
 
 
 def broken_run(tiny, folder, engine, faults, *flags):
-    done = shallow_run(tiny, folder, "--engine", engine, *flags, faults=faults, ranks=2, timeout=90)
+    done = shallow_run(
+        tiny, folder, "--engine", engine, *flags, faults=f"0:2:due {faults}", ranks=2, timeout=90
+    )
     deadline = time.monotonic() + 5
     while survivors(folder) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -125,6 +131,7 @@ def test_doctor_passes_a_sound_job():
     report = json.loads(done.stdout)
     assert report["ranks"][1]["engines"] == {"mxnet": "usable", "torch": "usable"}
     assert report["allreduce"]["gigabytes_per_second"] > 0
+    assert report["allreduce"]["library"] == "Horovod"
     assert (done.returncode, report["faults"]) == (0, [])
 
 
@@ -146,3 +153,66 @@ def test_doctor_names_a_broken_engine_and_a_foreign_launcher(tmp_path):
     launched = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "8"}
     done = rn50("doctor", env=os.environ | launched)
     assert "use the mpirun that belongs to the MPI library" in done.stderr
+
+
+LATE = """
+import os, sys, time
+from common.cli import main
+if os.environ["PMI_RANK" if "PMI_RANK" in os.environ else "PMIX_RANK"] == "1":
+    time.sleep(600)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.mpi
+def test_a_rank_that_never_starts_mpi_ends_the_job():
+    done = launch("-c", LATE, "doctor", "--timeout-seconds=1", ranks=2, timeout=60)
+    assert done.returncode != 0
+    assert f"rank 0 is waiting on {HOST}" in done.stderr
+    assert done.stderr.count("the 2 ranks did not start MPI within 1 s") == 1
+
+
+@pytest.mark.mpi
+def test_a_wrong_interface_is_named_before_the_self_test(tiny, tmp_path):
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "ib7"}
+    done = rn50(*small_run(tiny, tmp_path), "--engine=torch", env=env, ranks=2)
+    assert (done.returncode, done.stderr.count("rn50: error:")) == (1, 1)
+    assert "joining Gloo failed" in done.stderr and "(now GLOO_SOCKET_IFNAME=ib7)" in done.stderr
+    assert f"The hosts are {HOST} (" in done.stderr and "Self-test" not in done.stderr
+
+
+def test_srun_without_mpi_is_refused():
+    done = rn50("train", env=os.environ | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0"})
+    assert (done.returncode, "--mpi=pmi2" in done.stderr) == (2, True)
+
+
+@given(st.lists(st.sampled_from("abcdefghij"), min_size=1, max_size=300))
+def test_a_beat_sums_up_any_number_of_ranks_in_bounded_size(places):
+    beats = [Beat(1, True, {place: Group(1, rank)}) for rank, place in enumerate(places)]
+    whole = sum(beats[1:], beats[0])
+    assert (whole.moves, len(whole.places)) == (len(places), min(len(set(places)), 6))
+    if len(set(places)) <= 6:
+        assert whole.places == {p: (places.count(p), places.index(p)) for p in places}
+
+
+TREE = """
+import os, signal, sys, time
+from common.distributed import watchdog
+from common.distributed.joining import join
+watchdog.FAN_OUT = 1
+cluster = join(60)
+cluster.timeout_seconds = 2
+with watchdog.Watchdog(cluster) as guard:
+    while True:
+        guard.heartbeat("work")
+        if cluster.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.mpi
+def test_a_frozen_rank_deep_in_the_tree_is_named_once():
+    done = launch("-c", TREE, ranks=4, timeout=60)
+    assert done.stderr.count("rn50: error:") == 1
+    assert f"rank 2 on {HOST} gave no sign of life for 2 s" in done.stderr

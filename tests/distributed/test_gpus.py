@@ -3,21 +3,16 @@
 import json
 import os
 import subprocess
-import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from common.distributed.cluster import Cluster
 from common.distributed.gpus import Gpu, assign_gpus
-from common.engines.protocol import Placement, Totals
+from common.engines.protocol import Placement
 from common.engines.torch.allreduce import wire_dtype
 from common.engines.torch.engine import has_code_for
 from common.errors import InputError
-from common.settings.schema import Batching
 from common.training.context import images_that_fit
-from common.training.meter import Meter
 from tests.support import ROOT, launch, parse, rn50, small_run, write
 
 BROKEN_DRIVER = """
@@ -125,18 +120,3 @@ def test_setup_picks_pytorch_by_driver_and_gpu(tmp_path, driver, capabilities, c
 @pytest.mark.parametrize(("dtype", "wire"), [("bfloat16", torch.float32), ("float16", torch.half)])
 def test_gradients_are_never_summed_in_bfloat16(dtype, wire):
     assert wire_dtype(Placement("torch", 0, "GPU", dtype, 1)) == wire
-
-
-@pytest.mark.parametrize(
-    ("busy", "waited", "idle", "starved"), [(9, 9.3, 0.1, 0.1), (4, 2, 0.6, 0.2)]
-)
-def test_a_host_that_waits_while_its_device_works_costs_nothing(
-    monkeypatch, busy, waited, idle, starved
-):
-    engine = SimpleNamespace(take_totals=lambda: Totals(1.0, 8, 0, 0.1, busy))
-    monkeypatch.setattr(time, "perf_counter", lambda: 0)
-    meter = Meter(engine, Cluster(), Batching(8, 1, 1))
-    monkeypatch.setattr(time, "perf_counter", lambda: 10)
-    meter.interval(1)
-    times = meter.end_epoch(waited)
-    assert (times.idle_share, times.input_wait_share) == pytest.approx((idle, starved))

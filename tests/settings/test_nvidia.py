@@ -18,6 +18,7 @@ from common.engines.update_rule import weight_decay
 from common.errors import InputError
 from common.model.resnet import Network
 from common.settings import presets
+from common.settings.proven import nearest_preset
 from tests.support import ROOT, folders, launch, parse, plan, small_run, write
 
 SHARED = (
@@ -203,21 +204,24 @@ def test_rcp_presets_are_the_official_points():
         assert found["broken_rules"] == []
 
 
-@given(st.sampled_from([1, 2, 3, 4, 5, 6]), st.integers(0, 7))
-def test_the_picked_recipe_keeps_its_batch_and_the_rules(factor, doublings):
-    gpus = factor << doublings
-    name = presets.nearest_preset(gpus)
-    found = plan(name, gpus)
+@given(st.integers(1, 7) | st.integers(1, 512).map(lambda nodes: 8 * nodes))
+def test_the_picked_recipe_keeps_the_rules_and_nearly_its_batch_on_any_nodes(gpus):
+    choice = nearest_preset(gpus)
+    found = plan(choice.name, gpus, f"--global-batch-size={choice.global_batch_size}")
     assert math.prod((gpus, found["batch_size"], found["accumulate"])) == found["global_batch_size"]
-    assert found["global_batch_size"] == presets.read_config(name)["global_batch_size"]
+    proven = presets.read_config(choice.name)["global_batch_size"]
+    assert found["global_batch_size"] == pytest.approx(proven, rel=0.04)
     assert (found["batch_size"] <= 424, found["broken_rules"]) == (True, [])
 
 
-def test_nvidias_sizes_get_nvidias_recipes_and_odd_ones_advice():
+def test_nvidias_sizes_get_nvidias_recipes_and_others_the_shortest(capsys):
     for gpus, kind in ((8, "h100"), (64, "h100"), (768, "a100"), (1840, "a100"), (3584, "h100")):
-        assert presets.nearest_preset(gpus) == f"imagenet-{gpus}x{kind}"
-    with pytest.raises(InputError, match="use 6 of them"):
-        presets.nearest_preset(7)
+        assert nearest_preset(gpus).name == f"imagenet-{gpus}x{kind}"
+    assert (nearest_preset(48).epochs, nearest_preset(48).global_batch_size) == (37, 3264)
+
+    assert main(["train", "--config=imagenet", "--dry-run", "--ranks=56"]) == 0
+    said = capsys.readouterr().out
+    assert "rounded to 3,192" in said and "56 rank(s) x 57 images" in said
 
 
 def test_a_config_builds_on_its_base(tmp_path):

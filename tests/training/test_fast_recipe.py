@@ -57,9 +57,9 @@ def test_the_shallow_network_computes_what_the_whole_one_does(engine_name):
 @pytest.mark.parametrize(
     ("flags", "ranks", "stop"),
     [
-        (["--engine=torch"], 2, 2),
+        (["--engine=torch"], 2, 1),
         (["--engine=torch"], 1, 8),
-        (["--engine=mxnet", "--optimizer=lars"], 2, 5),
+        (["--engine=mxnet", "--optimizer=lars"], 2, 4),
     ],
 )
 def test_resuming_is_bit_identical_while_shallow_and_after(tiny, tmp_path, flags, ranks, stop):

@@ -6,6 +6,9 @@ accepted if its offsets tile the file exactly, that is, if at each one there is 
 
     8 + length rounded up to 4 = bounds[i + 1] - bounds[i]
 
+Training opens a large file lazily: it tries that at a few offsets, and checks the other records as
+it reads them. Its labels come from the file that `rn50 prepare` wrote, or stay UNREAD until then.
+
 Failing that, the offsets come from the cache of an earlier scan, or from a new scan for the magic
 number, which the format keeps out of payloads (see recordio.py).
 """
@@ -23,11 +26,14 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError, RunError
-from ...files import cache_folder, reading, write_whole
+from ...files import Progress, cache_folder, reading, write_whole
 from ...model.resnet import MAX_CLASSES
-from ..dataset import MAX_IMAGE_BYTES, BadImage, refuse_too_many
+from ..dataset import MAX_IMAGE_BYTES, UNREAD, BadImage, refuse_too_many
 from . import recordio
 
+LABELS_SUFFIX = ".labels.npy"
+LEAST_LAZY_RECORDS = 20_000  # fewer are all checked in under half a second
+_PROBES = 128
 _RECORDS_A_TASK = 1024
 _READERS = 16  # cold storage serves many scattered reads at once
 _SCAN_BYTES = 8 << 20
@@ -42,7 +48,7 @@ class RecordIndex:
     note: str | None = None
 
 
-def index_records(path: Path, idx: Path) -> RecordIndex:
+def index_records(path: Path, idx: Path, lazily: bool = False) -> RecordIndex:
     with reading(path), path.open("rb", buffering=0) as file:
         if file.read(4) != recordio.MAGIC_BYTES:
             raise InputError(f"{path} is not a RecordIO file")
@@ -52,6 +58,8 @@ def index_records(path: Path, idx: Path) -> RecordIndex:
         for hint in (idx, cache):
             bounds = _bounds(_read_offsets(hint), status.st_size)
             if bounds is not None:
+                if lazily and len(bounds) > LEAST_LAZY_RECORDS and (index := _probed(path, bounds)):
+                    return index
                 labels, exact = _inspect(file.fileno(), bounds)
                 if exact.all():
                     return RecordIndex(bounds, labels)
@@ -66,6 +74,40 @@ def index_records(path: Path, idx: Path) -> RecordIndex:
     _remember(cache, bounds[:-1])
     fault = f"does not match the {len(labels):,} records" if idx.exists() else "is missing"
     return RecordIndex(bounds, labels, f"{idx} {fault}, so the index of {path.name} was rebuilt")
+
+
+def read_labels(path: Path | str, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Of the records with these bounds, and -1 for one that is unsound or does not fill them."""
+    head_bytes = 4 * (int(_FIELDS[-1]) + 1)
+    with reading(path), open(path, "rb", buffering=0) as file:
+        descriptor = file.fileno()
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        offsets = starts.tolist()
+        for offset in offsets:  # all announced first, so that the disk works in parallel
+            os.posix_fadvise(descriptor, offset, head_bytes, os.POSIX_FADV_WILLNEED)
+        heads = b"".join(os.pread(descriptor, head_bytes, o).ljust(head_bytes) for o in offsets)
+        fields = np.frombuffer(heads, "<u4").reshape(-1, head_bytes // 4)[:, _FIELDS]
+        labels, exact = _judge(descriptor, starts, ends - starts, fields)
+    return np.where(exact, labels, -1)
+
+
+def _probed(path: Path, bounds: np.ndarray) -> RecordIndex | None:
+    """None if a probe finds anything amiss."""
+    count = len(bounds) - 1
+    probes = np.linspace(0, count - 1, _PROBES).astype(int)
+    found = read_labels(path, bounds[probes], bounds[probes + 1])
+    if found.min() < 0:
+        return None
+
+    with suppress(OSError, ValueError, EOFError):
+        stored = np.load(path.with_suffix(LABELS_SUFFIX), allow_pickle=False)
+        fits = stored.shape == (count,) and stored.dtype == np.int32
+        if fits and (stored[probes] == found).all() and stored.min() >= 0:
+            return RecordIndex(bounds, stored)
+
+    labels = np.full(count, UNREAD, np.int32)
+    labels[probes] = found
+    return RecordIndex(bounds, labels)
 
 
 def _read_offsets(idx: Path) -> np.ndarray:
@@ -110,6 +152,7 @@ def _inspect(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarra
     def inspect_stripe(reader: int) -> None:
         for first in range(reader * _RECORDS_A_TASK, count, _READERS * _RECORDS_A_TASK):
             last = first + _RECORDS_A_TASK
+            Progress.note()
             labels[first:last], exact[first:last] = _inspect_run(
                 descriptor, bounds[first : last + 1]
             )
@@ -130,7 +173,12 @@ def _inspect_run(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.nd
             words = np.frombuffer(mapped, "<u4", len(mapped) // 4)
             fields = words.take(starts[:, None] // 4 + _FIELDS, mode="clip")
             del words  # a mapping cannot close under an array
+    return _judge(descriptor, bounds[:-1], spans, fields)
 
+
+def _judge(
+    descriptor: int, starts: np.ndarray, spans: np.ndarray, fields: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     magic, length, label_count, scalar, first = fields.T
     values = np.where(label_count, first, scalar).view("<f4")
     # The flag bits count as length here, so a split record is not exact yet.
@@ -140,7 +188,7 @@ def _inspect_run(descriptor: int, bounds: np.ndarray) -> tuple[np.ndarray, np.nd
 
     for index in np.flatnonzero((magic == recordio.MAGIC) & ~plain):
         with suppress(BadImage):
-            stored = _stored(descriptor, bounds, index)
+            stored = _stored(descriptor, starts[index], spans[index])
             exact[index] = recordio.stored_length(stored) - spans[index] in range(4)
             values[index] = recordio.unpack(stored)[0]
 
@@ -169,14 +217,14 @@ def _damaged_starts(descriptor: int, bounds: np.ndarray, exact: np.ndarray) -> n
     starts = []
     for index in np.flatnonzero(~exact):
         with suppress(BadImage):
-            end = bounds[index] + recordio.stored_length(_stored(descriptor, bounds, index))
+            stored = _stored(descriptor, bounds[index], bounds[index + 1] - bounds[index])
+            end = bounds[index] + recordio.stored_length(stored)
             starts.append(min(end, bounds[index + 1]))
     return np.array(starts, np.int64)
 
 
-def _stored(descriptor: int, bounds: np.ndarray, index: int) -> bytes:
-    start, end = bounds[index : index + 2].tolist()
-    return os.pread(descriptor, min(end - start, MAX_IMAGE_BYTES), start)
+def _stored(descriptor: int, start: int, span: int) -> bytes:
+    return os.pread(descriptor, min(int(span), MAX_IMAGE_BYTES), int(start))
 
 
 def _cache_file(path: Path, status: os.stat_result) -> Path:

@@ -43,9 +43,11 @@ def pack(
     ]
 
 
-def unpack(stored: bytes | memoryview) -> tuple[float, memoryview]:
-    """The label and image of the record that `stored` starts with."""
-    parts, _ = _parts(stored)
+def unpack(stored: bytes | memoryview, alone: bool = False) -> tuple[float, memoryview]:
+    """The label and image of the record that `stored` starts with, or with `alone`, is."""
+    parts, length = _parts(stored)
+    if alone and len(stored) > length:
+        raise BadImage("the record ends before the next one of the index starts; delete the .idx")
     payload = parts[0] if len(parts) == 1 else memoryview(MAGIC_BYTES.join(parts))
     if len(payload) < HEADER.size + _LABEL.size:
         raise BadImage("the record is too short to hold an image")

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
+from ...model.resnet import MAX_CLASSES
 from ..class_names import note_lookalikes, read_class_names
-from ..dataset import REPLACED, BadImage, Dataset, Extent, Names
+from ..dataset import REPLACED, UNREAD, BadImage, Dataset, Extent, Names
 from . import recordio
 from .columns import is_label_title
-from .record_index import index_records
+from .record_index import LABELS_SUFFIX, index_records, read_labels
 
 CLASS_LIST_SUFFIX = ".classes.txt"
 SOURCES_SUFFIX = ".sources.lst"
@@ -26,7 +27,8 @@ class RecordStore:
     files: tuple[str, ...]
     firsts: np.ndarray  # each file's first sample
     bounds: np.ndarray  # each file's offsets and size in turn
-    labels: np.ndarray  # as the records had them when they were indexed
+    labels: np.ndarray  # as the records had them when they were indexed, or first read
+    versions: tuple[tuple[int, ...], ...]  # of each file, when it was opened
     _listings: dict[str, "_Listing"] = field(default_factory=dict)
 
     def extents(self, samples: np.ndarray) -> list[Extent]:
@@ -39,14 +41,35 @@ class RecordStore:
     def unwrap(self, sample: int, stored: memoryview) -> memoryview:
         indexed = self.labels[sample]
         try:
-            label, image = recordio.unpack(stored)
+            label, image = recordio.unpack(stored, alone=indexed != -1)
         except BadImage:
-            if indexed < 0:  # it was damaged then too
-                raise
-            raise BadImage(REPLACED) from None
-        if indexed >= 0 and label != indexed:
-            raise BadImage(REPLACED)
+            if self._has_changed(sample):
+                raise BadImage(REPLACED) from None
+            raise
+
+        if indexed == UNREAD:
+            if not (label.is_integer() and 0 <= label < MAX_CLASSES):
+                raise BadImage(f"its label {label:g} is not a class number")
+            self.labels[sample] = label
+        elif indexed >= 0 and label != indexed:
+            stale = f"its label is not the one in the {LABELS_SUFFIX} file beside it; delete that"
+            raise BadImage(REPLACED if self._has_changed(sample) else stale)
         return image
+
+    def read_labels(self, samples: np.ndarray) -> np.ndarray:
+        """Without their images."""
+        labels = np.empty(len(samples), np.int32)
+        shards = np.searchsorted(self.firsts, samples, "right") - 1
+        for shard in np.unique(shards).tolist():
+            places = samples[shards == shard] + shard
+            labels[shards == shard] = read_labels(
+                self.files[shard], self.bounds[places], self.bounds[places + 1]
+            )
+        return labels
+
+    def _has_changed(self, sample: int) -> bool:
+        shard = bisect.bisect_right(self.firsts, sample) - 1
+        return _version(self.files[shard]) != self.versions[shard]
 
     def describe(self, sample: int) -> str:
         file, number, offset, source = self._locate(sample)
@@ -112,7 +135,7 @@ class _Listing:
         return None
 
 
-def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
+def open_records(path: Path, files: list[Path], idx: Path | None, lazily: bool = False) -> Dataset:
     if idx and len(files) > 1:
         raise InputError(f"{idx} cannot index the {len(files)} shards of {path}; leave it out")
     if len({re.sub(r"\d+", "", file.stem) for file in files}) > 1:
@@ -121,13 +144,14 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
             "that differ only in a number, as in 'train_*.rec'"
         )
 
-    indexes = [index_records(file, idx or file.with_suffix(".idx")) for file in files]
+    indexes = [index_records(file, idx or file.with_suffix(".idx"), lazily) for file in files]
     counts = [len(index.labels) for index in indexes]
     store = RecordStore(
         tuple(str(file.absolute()) for file in files),
         np.cumsum([0, *counts[:-1]]),
         _joined([index.bounds for index in indexes]),
         _joined([index.labels for index in indexes]),
+        tuple(map(_version, files)),
     )
 
     lists = {_class_list(file) for file in files}
@@ -140,7 +164,11 @@ def open_records(path: Path, files: list[Path], idx: Path | None) -> Dataset:
 
     if class_names:
         listing = files[0].with_suffix(CLASS_LIST_SUFFIX)
-        if is_label_title(class_names[0]) and labels.max() == len(class_names) - 2:
+        if (
+            is_label_title(class_names[0])
+            and labels.max() == len(class_names) - 2
+            and UNREAD not in labels
+        ):
             raise InputError(
                 f"{listing} starts with {class_names[0]}, which may be a header or class 0, and "
                 "its last class has no image; remove a header"
@@ -166,6 +194,11 @@ def label_fault(data: Dataset, sample: int) -> InputError:
         return data.refusal(sample, error)
     known = f"one of the {len(data.class_names)} listed classes" if data.class_names else None
     return data.refusal(sample, f"its label {label:g} is not {known or 'a class number'}")
+
+
+def _version(file: Path | str) -> tuple[int, ...]:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _is_resized(file: Path) -> bool:

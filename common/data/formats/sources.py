@@ -29,15 +29,15 @@ from .split_names import split_of
 _COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst", ".7z")
 
 
-def open_dataset(location: Location, takes_shards: bool = False) -> Dataset:
-    """A data set in which every sample has a label."""
-    data = open_unchecked(location, takes_shards)
-    if data.labels.min() < 0:
-        raise label_fault(data, int(data.labels.argmin()))
+def open_dataset(location: Location, takes_shards: bool = False, lazily: bool = False) -> Dataset:
+    """A data set in which every sample has a label. `lazily` may leave those UNREAD."""
+    data = open_unchecked(location, takes_shards, lazily)
+    if len(unusable := np.flatnonzero(data.labels == -1)):
+        raise label_fault(data, int(unusable[0]))
     return data
 
 
-def open_unchecked(location: Location, takes_shards: bool = False) -> Dataset:
+def open_unchecked(location: Location, takes_shards: bool = False, lazily: bool = False) -> Dataset:
     """Like `open_dataset`, but a damaged record stays in, with the label -1."""
     paths = location.paths()
     path = paths[0] if len(paths) == 1 else location.given
@@ -45,7 +45,7 @@ def open_unchecked(location: Location, takes_shards: bool = False) -> Dataset:
         archives = _archives(location, paths)
         if archives and _is_records(archives[0]):
             _refuse_label_file(location, path)
-            return open_records(location.given, archives, location.index)
+            return open_records(location.given, archives, location.index, lazily)
         if location.index:
             raise InputError(f"{path} is not RecordIO, so {location.index} cannot be used")
 

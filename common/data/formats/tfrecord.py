@@ -131,7 +131,7 @@ def _features(message: bytes, where: str) -> dict[str, Any]:
 
 
 def _only(features: dict[str, Any], key: str, kind: str, where: str) -> Any:
-    values = getattr(features[key], kind).value if key in features else ()
+    values = getattr(features[key], kind).value if key in features else []
     if len(values) != 1:
         raise InputError(
             f"{where} has {len(values)} values of {key}, and one is needed; its features are "

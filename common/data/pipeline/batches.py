@@ -52,7 +52,7 @@ def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> En
     else:
         boxes, flips = crops.random_crops(sizes, plan.draws, crop_areas)
 
-    labels = data.labels[plan.samples]
+    labels = data.labels_of(plan.samples)
     labels[plan.real :] = -1
     return EncodedBatch(refusal, labels, encoded, ordinary, boxes, flips, plan.image_size)
 

@@ -10,17 +10,26 @@ Both are a pure function of the seed, the epoch and a sample's position in that 
 A step therefore covers the same positions however its global batch is cut into ranks and
 micro-batches, and no state has to be saved to resume. PCG64 jumps to any place in its stream in
 logarithmic time (O'Neill, 2014), so a rank draws only its own numbers.
+
+With shares, the seed first deals the set out among groups of ranks, once for the whole run. Each
+group then does the above within its share, so it never reads another's. Shares differ in size by at
+most one sample, so an epoch has as many steps as without them.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+from ...distributed.cluster import Cluster
 from .crops import DRAWS_A_SAMPLE
 
 _ORDER_STREAM = 1
 _CROP_STREAM = 2
+_SHARE_STREAM = 3
+# NVIDIA's largest submission converges on shares of 357.
+_LEAST_SHARE = 1024
 
 
 @dataclass(frozen=True)
@@ -34,24 +43,60 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One of `count` parts of a set, and this rank's place among the ranks that train on it."""
+
+    index: int
+    count: int
+    place: int
+
+    @classmethod
+    def of_host(cls, cluster: Cluster, samples: int) -> "Share | None":
+        """None where hosts differ in their ranks, or a share would be too small to mix well."""
+        hosts = len(cluster.hosts)
+        are_alike = np.ptp(np.bincount(cluster.host_indices)) == 0
+        if hosts == 1 or not are_alike or samples < hosts * _LEAST_SHARE:
+            return None
+        return cls(int(cluster.host_indices[cluster.rank]), hosts, cluster.local_rank)
+
+    def members(self, samples: int, seed: int) -> np.ndarray:
+        """In the order in which they are stored."""
+        return _members(samples, seed, self.index, self.count)
+
+
+@lru_cache(maxsize=1)
+def _members(samples: int, seed: int, index: int, count: int) -> np.ndarray:
+    order = np.arange(samples, dtype=np.int32)
+    np.random.default_rng([_SHARE_STREAM, seed]).shuffle(order)
+    return np.sort(order[index::count])
+
+
+@dataclass(frozen=True)
 class Sampler:
     samples: int
     batch_size: int
     rank: int = 0
     ranks: int = 1
+    share: Share | None = None
 
     def training(self, seed: int, epoch: int, batches: Iterable[int]) -> Iterator[Plan]:
         """These of the rank's batches, counted from 0. Past the epoch's end all is padding."""
-        order = np.arange(self.samples, dtype=np.int32)
-        np.random.default_rng([_ORDER_STREAM, epoch, seed]).shuffle(order)
+        if share := self.share:
+            order = share.members(self.samples, seed).copy()
+            np.random.default_rng([_ORDER_STREAM, epoch, seed, share.index]).shuffle(order)
+        else:
+            share = Share(0, 1, self.rank)
+            order = np.arange(self.samples, dtype=np.int32)
+            np.random.default_rng([_ORDER_STREAM, epoch, seed]).shuffle(order)
 
         for batch in batches:
-            first = (batch * self.ranks + self.rank) * self.batch_size
+            first = (batch * self.ranks // share.count + share.place) * self.batch_size
             positions = np.arange(first, first + self.batch_size)
-            stream = np.random.PCG64([_CROP_STREAM, epoch, seed]).advance(first * DRAWS_A_SAMPLE)
+            first_draw = (batch * self.ranks + self.rank) * self.batch_size * DRAWS_A_SAMPLE
+            stream = np.random.PCG64([_CROP_STREAM, epoch, seed]).advance(first_draw)
             yield Plan(
-                samples=order[positions % self.samples],
-                real=min(max(self.samples - first, 0), self.batch_size),
+                samples=order[positions % len(order)],
+                real=min(max(len(order) - first, 0), self.batch_size),
                 draws=np.random.Generator(stream).random((self.batch_size, DRAWS_A_SAMPLE)),
             )
 

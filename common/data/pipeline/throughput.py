@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from ...files import Progress
 from ..dataset import Dataset
 from .batches import EncodedBatch
 from .loader import Loader
@@ -30,4 +31,5 @@ def images_per_second(
         while (elapsed := time.perf_counter() - started) < seconds or not batches:
             next(loader)
             batches += 1
+            Progress.note()
     return batches * sampler.batch_size / elapsed

@@ -1,4 +1,4 @@
-"""Writes a data set as shuffled RecordIO, with its index, listing and class list."""
+"""Writes a data set as shuffled RecordIO, with its index, labels, listing and class list."""
 
 import filecmp
 import io
@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from ...errors import InputError
@@ -17,11 +18,12 @@ from ...files import sync, try_lock, writing
 from .. import images
 from ..dataset import BadImage, Dataset
 from ..formats import recordio
+from ..formats.record_index import LABELS_SUFFIX
 from ..formats.records import CLASS_LIST_SUFFIX, SOURCES_SUFFIX
 from .scan import Group, scan
 
 # The .rec comes last, so that it appears only once the others are in place.
-_SUFFIXES = (".idx", SOURCES_SUFFIX, CLASS_LIST_SUFFIX, ".rec")
+_SUFFIXES = (".idx", LABELS_SUFFIX, SOURCES_SUFFIX, CLASS_LIST_SUFFIX, ".rec")
 _JPEG_QUALITY = 95
 _ONE_LINE = str.maketrans("\t\r\n", "???")
 
@@ -131,6 +133,7 @@ def _write_records(
         parts[".idx"].open("w") as index,
         parts[SOURCES_SUFFIX].open("w", encoding="utf-8", errors="surrogateescape") as listing,
     ):
+        labels = np.empty(len(data), np.int32)
         number = offset = 0
         for group in groups:
             start = offset
@@ -139,8 +142,12 @@ def _write_records(
                 listing.write(f"{number}\t{data.labels[sample]}\t{name}\n")
                 index.write(f"{number}\t{offset}\n")
                 records.writelines(pieces)
+                labels[number] = data.labels[sample]
                 number += 1
                 offset += sum(map(len, pieces))
             # Start writing to disk now, or the final sync has it all to do.
             os.posix_fadvise(records.fileno(), start, offset - start, os.POSIX_FADV_DONTNEED)
             on_progress(len(group))
+
+    with parts[LABELS_SUFFIX].open("wb") as file:
+        np.save(file, labels)

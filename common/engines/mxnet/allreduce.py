@@ -1,6 +1,7 @@
 """Averages gradients through Horovod, in groups that start while the backward pass still runs."""
 
 import os
+from types import ModuleType
 
 from mxnet.ndarray import NDArray
 
@@ -10,20 +11,26 @@ from ...errors import InputError
 _GROUP_BYTES = 16 << 20
 
 
+def join_horovod(cluster: Cluster, on_gpu: bool) -> ModuleType:
+    """Collective."""
+    # On a CPU, Horovod's polling and its copies take the cores that the model needs.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if on_gpu else "20")
+    if not on_gpu:
+        os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(1 << 20))
+    import horovod.mxnet
+
+    with cluster.sync_errors():
+        if on_gpu and not horovod.mxnet.cuda_built():
+            raise InputError("Horovod was built without CUDA; run scripts/setup.sh mxnet-cu112")
+    if not horovod.mxnet.is_initialized():
+        horovod.mxnet.init(cluster.comm)
+    return horovod.mxnet
+
+
 class GradientAverager:
     def __init__(self, gradients: list[NDArray], cluster: Cluster, on_gpu: bool) -> None:
         """`gradients` come in the order of the forward pass."""
-        # On a CPU, Horovod's polling and its copies take the cores that the model needs.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if on_gpu else "20")
-        if not on_gpu:
-            os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(1 << 20))
-        import horovod.mxnet
-
-        with cluster.sync_errors():
-            if on_gpu and not horovod.mxnet.cuda_built():
-                raise InputError("Horovod was built without CUDA; run scripts/setup.sh mxnet-cu112")
-        self._horovod = horovod.mxnet
-        self._horovod.init(cluster.comm)
+        self._horovod = join_horovod(cluster, on_gpu)
         self.bytes = _bytes(gradients)
         self._groups = _groups(gradients)
 

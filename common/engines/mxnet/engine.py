@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,9 +11,11 @@ import numpy as np
 from mxnet import nd
 from mxnet.ndarray import NDArray
 
+from ...distributed.cluster import Cluster
 from ...errors import InputError
 from ...model.resnet import State
-from ..protocol import EngineConfig, Images, Placement, Totals, shape_of
+from ..protocol import BenchEngine, EngineConfig, Images, Placement, Totals, shape_of
+from .device import MxnetDevice
 from .model import Model
 from .staging import StagingBuffers
 from .step import Step
@@ -25,14 +27,19 @@ def check_device(placement: Placement) -> None:
         raise InputError("this MXNet was built without cuDNN; use --engine torch or --device cpu")
 
 
+def open_device(placement: Placement, cluster: Cluster) -> MxnetDevice:
+    return MxnetDevice(placement, cluster)
+
+
 def start(config: EngineConfig) -> "MxnetEngine":
     return MxnetEngine(config)
 
 
-class MxnetEngine:
+class MxnetEngine(BenchEngine):
     def __init__(self, config: EngineConfig) -> None:
         placement = config.placement
         network = config.network
+        self._cluster = config.cluster
         on_gpu = placement.gpu is not None
         self._context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
         if on_gpu:  # NVIDIA's settings: fewer and larger pushes to MXNet's scheduler
@@ -69,19 +76,28 @@ class MxnetEngine:
         self._state_changed()
         self._step.update_bn_stats(self._feed(images))
 
-    def take_totals(self) -> Totals:
-        if self._step:
-            return self._step.take_totals()
-        return Totals(loss=0.0, samples=0, skipped_steps=0, forward_seconds=0.0, busy_seconds=0.0)
+    def average_bn_stats(self) -> None:
+        if self._cluster.size > 1:
+            flat = self._model.flat_bn_stats
+            flat[:] = self._cluster.allreduce_mean(flat.asnumpy())
+            self._state_changed()
 
-    def logits(self, images: Images) -> np.ndarray:
+    def queue_totals(self) -> Callable[[], Totals]:
+        if self._step:
+            return self._step.queue_totals()
+        return lambda: Totals(0.0, samples=0, skipped_steps=0, forward_seconds=0, busy_seconds=0)
+
+    def take_totals(self) -> Totals:
+        nd.waitall()
+        return self.queue_totals()()
+
+    def queue_logits(self, images: Images) -> Callable[[], np.ndarray]:
         pixels = self._feed(images)
         if self._predictor is None:
             self._predictor = self._builder.logits().bind(
                 self._context, self._model.arguments(pixels), aux_states=self._model.bn_stats
             )
-        logits: np.ndarray = self._predictor.forward(is_train=False)[0].asnumpy()
-        return logits
+        return self._predictor.forward(is_train=False)[0].copyto(mx.cpu()).asnumpy
 
     def state(self, names: Collection[str] | None = None) -> State:
         return {

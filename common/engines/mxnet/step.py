@@ -1,6 +1,7 @@
 """One training step: the symbol forward and backward, Horovod's allreduce, then the optimizer."""
 
-import time
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import mxnet as mx
 from mxnet import nd
@@ -37,7 +38,7 @@ class Step:
         self._totals = nd.zeros(3, labels.context)  # loss, samples, skipped steps
         self._bn_stats_before: NDArray | None = None  # what a step that overflows goes back to
 
-        self._forward_seconds = 0.0
+        self._forward_timing: Future[float] | None = None
         self._busy = BusyClock()
         # Its gradient, and then its weight, are the last to be written.
         self._stem = f"{config.network.stem.conv}.weight"
@@ -59,16 +60,18 @@ class Step:
         executor.backward()  # on a CPU, this is what moves them
         self._clear_accumulated()
 
-    def take_totals(self) -> Totals:
-        busy_seconds = self._busy.take_seconds()
-        nd.waitall()
-        loss, samples, skipped = self._totals.asnumpy()
-        totals = Totals(
-            float(loss), int(samples), int(skipped), self._forward_seconds, busy_seconds
-        )
-
+    def queue_totals(self) -> Callable[[], Totals]:
+        sums = self._totals.copyto(mx.cpu())
+        pending_busy = self._busy.queue_seconds()
+        forward = self._forward_timing
         self._totals[:] = 0
-        self._forward_seconds = 0.0
+        self._forward_timing = None
+
+        def totals() -> Totals:
+            loss, samples, skipped = sums.asnumpy().tolist()
+            forward_seconds = forward.result() if forward else 0.0
+            return Totals(loss, int(samples), int(skipped), forward_seconds, pending_busy())
+
         return totals
 
     def _forward_backward(self, images: NDArray, started: float) -> None:
@@ -77,9 +80,8 @@ class Step:
             self._bn_stats_before = self._model.flat_bn_stats.copy()
 
         _, loss = executor.forward(is_train=True)
-        if not self._forward_seconds:  # once a report, as it makes the host wait
-            loss.wait_to_read()
-            self._forward_seconds = time.perf_counter() - started
+        if self._forward_timing is None:  # once a report
+            self._forward_timing = self._busy.time_part(started, loss.copy())
         executor.backward()
 
         samples = (self._labels >= 0).sum()

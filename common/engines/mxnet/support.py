@@ -21,6 +21,9 @@ class MxnetSupport:
     def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
         return _machine_obstacle(machine, ranks) or _settings_obstacle(settings)
 
+    def allreduce_library(self, on_gpu: bool) -> str:
+        return "Horovod"
+
     def fastest_dtype(self, machine: Machine) -> str:
         return "float16" if machine.gpu else "float32"
 

@@ -20,7 +20,7 @@ from ...distributed.failures import is_out_of_memory
 from ...errors import InputError, RunError
 
 STALL_SECONDS = 120.0  # inside one call; compiling is many calls
-LONGEST_SECONDS = 1500.0  # the rules allow half an hour for all of start-up
+LONGEST_SECONDS = 1200.0  # the rules allow half an hour for all of start-up
 _BEAT_SECONDS = 0.25
 _EXIT_SECONDS = 30.0
 _LONGEST_REASON = 300

@@ -13,7 +13,7 @@ from math import inf
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ...distributed.cluster import Cluster
+from ...distributed.cluster import Cluster, Finding
 from ...errors import InputError, RunError
 from ...terminal import Say
 from ..caches import entry_path, recall, remember, source_digest
@@ -112,29 +112,27 @@ class SelfTest:
 
     def _climb(self, rung: Rung[T]) -> tuple[Candidate[T], float] | None:
         """The first candidate that passes on every rank, with the slowest rank's time."""
-        obstacles = self.cluster.allgather(rung.obstacle)
-        if any(obstacles):
-            self._drop(rung, rung.candidates[-1], obstacles)
+        if obstacle := self.cluster.first_finding(rung.obstacle):
+            self._drop(rung, rung.candidates[-1], obstacle)
             return None
 
         for candidate in rung.candidates:
             with self._announcing(candidate.name):
                 mine = self._verdict(candidate, retries_failure=bool(rung.required_by))
-                self.cluster.allreduce_any(False)  # waits without taking a core from those at work
+                self.cluster.barrier()
             with self.cluster.sync_errors():
                 if mine.is_bad_setup:
                     raise InputError(mine.fault)
-            verdicts = self.cluster.allgather(mine)
-            faults = [verdict.fault for verdict in verdicts]
-            if not any(faults):
-                return candidate, max(verdict.seconds for verdict in verdicts)
-            self._drop(rung, candidate, faults)
+            fault = self.cluster.first_finding(mine.fault)
+            if fault is None:
+                (slowest,) = self.cluster.allreduce_max(mine.seconds)
+                return candidate, slowest
+            self._drop(rung, candidate, fault)
         return None
 
-    def _drop(self, rung: Rung[T], candidate: Candidate[T], faults: list[str | None]) -> None:
-        failed = [rank for rank, fault in enumerate(faults) if fault]
-        where = f" on {self.cluster.names(failed)}" if self.cluster.size > 1 else ""
-        why = f"{candidate.name}{where}: {faults[failed[0]]}"
+    def _drop(self, rung: Rung[T], candidate: Candidate[T], fault: Finding) -> None:
+        where = f" on {self.cluster.name(fault.rank, fault.ranks)}" if self.cluster.size > 1 else ""
+        why = f"{candidate.name}{where}: {fault.value}"
         if rung.required_by and candidate is rung.candidates[-1]:
             error = RunError(f"{rung.required_by} failed the self-test of {why}")
             error.on_every_rank = True

@@ -79,16 +79,16 @@ def join_process_group(cluster: Cluster, device: torch.device) -> None:
     if distributed.is_initialized():
         return
 
-    host = cluster.hosts[0]
+    host = cluster.host_of(0)
     interface = ""
-    if len(cluster.local_ranks) == cluster.size:
+    if len(cluster.hosts) == 1:
         # A job on one host opens no port to the network.
         host = interface = "127.0.0.1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     listener = socket.create_server((interface, 0)) if cluster.is_root else None
-    port = cluster.allgather(listener.getsockname()[1] if listener else 0)[0]
+    port = cluster.broadcast(listener.getsockname()[1] if listener else 0)
     store = distributed.TCPStore(
         host,
         port,

@@ -1,6 +1,6 @@
 """Assembles the model, its trunk, the optimizer and the step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from ...distributed.cluster import Cluster
 from ...errors import InputError
 from ...model.resnet import State
-from ..protocol import EngineConfig, Images, Placement, Totals
+from ..protocol import BenchEngine, EngineConfig, Images, Placement, Totals
 from .allreduce import join_process_group
+from .device import TorchDevice, select_device
 from .model import ResNet
 from .optimizer import Optimizer
 from .runners import CpuRunner, GpuRunner
@@ -44,14 +46,19 @@ def has_code_for(capability: tuple[int, int], architectures: list[str]) -> bool:
     return False
 
 
+def open_device(placement: Placement, cluster: Cluster) -> TorchDevice:
+    return TorchDevice(placement, cluster)
+
+
 def start(config: EngineConfig) -> "TorchEngine":
     return TorchEngine(config)
 
 
-class TorchEngine:
+class TorchEngine(BenchEngine):
     def __init__(self, config: EngineConfig) -> None:
         placement = config.placement
-        device = _select_device(config)
+        device = select_device(placement)
+        torch.backends.cudnn.benchmark = config.autotunes
         self._runner = CpuRunner() if placement.gpu is None else GpuRunner(config)
         self._model = ResNet(config.network, getattr(torch, placement.dtype), device)
         notes = ["CUDA graph"] if placement.cuda_graph else []
@@ -83,16 +90,25 @@ class TorchEngine:
     def update_bn_stats(self, images: Images) -> None:
         self._runner.forward(self._forward_in_training, images)
 
-    def take_totals(self) -> Totals:
-        loss = samples = skipped = 0.0
+    @torch.no_grad()
+    def average_bn_stats(self) -> None:
         if self._step:
-            loss, samples, skipped = self._runner.to_host(self._step.totals).tolist()
-            self._step.totals.zero_()
-        forward_seconds, busy_seconds = self._runner.take_seconds()
-        return Totals(loss, int(samples), int(skipped), forward_seconds, busy_seconds)
+            self._step.average_bn_stats()
 
-    def logits(self, images: Images) -> np.ndarray:
-        return self._runner.predict(self._predict, images)
+    def queue_totals(self) -> Callable[[], Totals]:
+        sums = self._step.totals if self._step else torch.zeros(3)
+        pending_sums = self._runner.to_host(sums)
+        sums.zero_()
+        pending_times = self._runner.queue_times()
+
+        def totals() -> Totals:
+            loss, samples, skipped = pending_sums().tolist()
+            return Totals(loss, int(samples), int(skipped), *pending_times())
+
+        return totals
+
+    def queue_logits(self, images: Images) -> Callable[[], np.ndarray]:
+        return self._runner.to_host(self._runner.predict(self._predict, images))
 
     @torch.no_grad()
     def _predict(self, images: Tensor) -> Tensor:
@@ -147,14 +163,3 @@ class TorchEngine:
             self._model.bn_group, _ = distributed.new_subgroups(min(bn_group, config.cluster.size))
             notes.append(f"BN over {bn_group} ranks")
         return notes
-
-
-def _select_device(config: EngineConfig) -> torch.device:
-    torch.set_num_threads(config.placement.threads)
-    if config.placement.gpu is None:
-        return torch.device("cpu")
-
-    device = torch.device("cuda", config.placement.gpu)
-    torch.cuda.set_device(device)
-    torch.backends.cudnn.benchmark = config.autotunes
-    return device

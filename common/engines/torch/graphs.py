@@ -13,7 +13,7 @@ so a graph's result holds only until the next replay. See "CUDA Graphs" in PyTor
 import atexit
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,16 +31,17 @@ class Graphs:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._calls: Counter[Hashable] = Counter()
-        self._captured: dict[Hashable, _Captured] = {}
+        self._captured: dict[Hashable, list[_Captured]] = {}
 
-    def run(self, kind: Hashable, work: Callable[[], Any]) -> Any:
+    def run(self, kind: Hashable, variants: Sequence[Callable[[], Any]], variant: int) -> Any:
+        """The variants launch the same kernels, and share a warm-up. All ranks take one."""
         self._calls[kind] += 1
         if self._calls[kind] < WARM_UP_STEPS:
-            return self._warm_up(work)
+            return self._warm_up(variants[variant])
 
         if kind not in self._captured:
-            self._captured[kind] = self._capture(work)
-        graph, result = self._captured[kind]
+            self._captured[kind] = list(map(self._capture, variants))
+        graph, result = self._captured[kind][variant]
         graph.replay()
         return result
 

@@ -4,7 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,16 @@ from .staging import StagingBuffers
 from .step import Step
 
 _SPANS_KEPT = 8  # more than the host is ever ahead by, so that reading the oldest never waits
+
+Span = tuple[torch.cuda.Event, torch.cuda.Event]
+
+
+class Times(NamedTuple):
+    """The fields of `Totals` that have these names."""
+
+    forward_seconds: float
+    busy_seconds: float
+    ended_at: float
 
 
 class CpuRunner:
@@ -37,18 +48,17 @@ class CpuRunner:
         with self._busy():
             model(torch.from_numpy(images))
 
-    def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> np.ndarray:
+    def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> Tensor:
         with self._busy():
-            return model(torch.from_numpy(images)).numpy()
+            return model(torch.from_numpy(images))
 
-    def to_host(self, values: Tensor) -> Tensor:
-        return values
+    def to_host(self, values: Tensor) -> Callable[[], np.ndarray]:
+        return values.clone().numpy
 
-    def take_seconds(self) -> tuple[float, float]:
-        """Those of the last forward pass, and of all work since the last call."""
-        busy_seconds = self._busy_seconds
+    def queue_times(self) -> Callable[[], Times]:
+        times = Times(self._forward_seconds, self._busy_seconds, time.perf_counter())
         self._busy_seconds = 0.0
-        return self._forward_seconds, busy_seconds
+        return lambda: times
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -73,55 +83,68 @@ class GpuRunner:
         self._labels = torch.empty(config.batch_size, dtype=torch.int64, device="cuda")
         self._lr = torch.empty(1, device="cuda")
 
-        # External events stay in a graph, as nodes that record the time.
+        # External events stay in a graph, as nodes that record the time. None can be read while a
+        # replay is queued, so only each report's first step has them, in a graph of its own.
         self._forward_start = torch.cuda.Event(enable_timing=True, external=self._captures)
         self._forward_end = torch.cuda.Event(enable_timing=True, external=self._captures)
-        self._has_trained = False
-        self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._has_timed_step = False
+        self._spans: deque[Span] = deque()
         self._busy_seconds = 0.0
 
     def accumulate(self, step: Step, images: Images, labels: np.ndarray) -> None:
         pixels = self._feed_training(images, labels)
-
-        def work() -> None:
-            self._forward_start.record()
-            step.accumulate(pixels, self._labels, self._forward_end.record)
-
-        self._queue("accumulate", pixels, work)
+        self._queue("accumulate", pixels, partial(step.accumulate, pixels, self._labels, _nothing))
 
     def train(self, step: Step, images: Images, labels: np.ndarray, lr: float) -> None:
         pixels = self._feed_training(images, labels)
         self._lr.fill_(lr)
+        train = partial(step.train, pixels, self._labels, self._lr)
 
-        def work() -> None:
+        def timed() -> None:
             self._forward_start.record()
-            step.train(pixels, self._labels, self._lr, self._forward_end.record)
+            train(self._forward_end.record)
 
-        self._queue("train", pixels, work)
+        variants = (timed, partial(train, _nothing))
+        self._queue("train", pixels, *variants, variant=int(self._has_timed_step))
+        self._has_timed_step = True
 
     def forward(self, model: Callable[[Tensor], None], images: Images) -> None:
         pixels = self._feed(images)
-        self._queue("forward", pixels, lambda: model(pixels))
+        self._queue("forward", pixels, partial(model, pixels))
 
-    def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> np.ndarray:
+    def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> Tensor:
         pixels = self._feed(images)
-        logits = self._queue("predict", pixels, lambda: model(pixels))
-        return self.to_host(logits).numpy().copy()
+        return self._queue("predict", pixels, partial(model, pixels))
 
-    def to_host(self, values: Tensor) -> Tensor:
-        """Waits for the work that is queued so far, and for no other stream."""
-        on_host = values.to("cpu", non_blocking=True)
-        torch.cuda.current_stream().record_event().synchronize()
-        return on_host
+    def to_host(self, values: Tensor) -> Callable[[], np.ndarray]:
+        """The result waits for the work that is queued so far, and for no other stream."""
+        on_host = values.to("cpu", non_blocking=True, copy=True)
+        copied = torch.cuda.Event(blocking=True)
+        copied.record()
 
-    def take_seconds(self) -> tuple[float, float]:
-        """Those of the last forward pass, and of all work since the last call."""
-        self._count_spans(leave=0)
-        busy_seconds = self._busy_seconds
+        def wait() -> np.ndarray:
+            copied.synchronize()
+            return on_host.numpy().copy()  # so that the pinned memory is free again
+
+        return wait
+
+    def queue_times(self) -> Callable[[], Times]:
+        forward_seconds = 0.0
+        if self._has_timed_step:
+            self._forward_end.synchronize()  # long past, unless that was the latest step
+            forward_seconds = self._forward_start.elapsed_time(self._forward_end) / 1000
+        spans = list(self._spans)
+        counted = self._busy_seconds
+
+        self._has_timed_step = False
+        self._spans.clear()
         self._busy_seconds = 0.0
-        if not self._has_trained:
-            return 0.0, busy_seconds
-        return self._forward_start.elapsed_time(self._forward_end) / 1000, busy_seconds
+
+        def wait() -> Times:
+            busy_seconds = counted + sum(map(_seconds_of, spans))
+            return Times(forward_seconds, busy_seconds, time.perf_counter())
+
+        return wait
 
     def _feed(self, images: Images) -> Tensor:
         shape = shape_of(images)
@@ -132,25 +155,34 @@ class GpuRunner:
     def _feed_training(self, images: Images, labels: np.ndarray) -> Tensor:
         pixels = self._feed(images)
         self._labels.copy_(_as_int64(labels).pin_memory(), non_blocking=True)
-        self._has_trained = True
         return pixels
 
-    def _queue(self, kind: str, pixels: Tensor, work: Callable[[], Any]) -> Any:
+    def _queue(
+        self, kind: str, pixels: Tensor, *variants: Callable[[], Any], variant: int = 0
+    ) -> Any:
         start = torch.cuda.Event(enable_timing=True)
         end = torch.cuda.Event(enable_timing=True)
         start.record()
-        result = self.graphs.run((kind, pixels.shape), work) if self._captures else work()
+        if self._captures:
+            result = self.graphs.run((kind, pixels.shape), variants, variant)
+        else:
+            result = variants[variant]()
         end.record()
 
         self._spans.append((start, end))
-        self._count_spans(leave=_SPANS_KEPT)
+        if len(self._spans) > _SPANS_KEPT:
+            self._busy_seconds += _seconds_of(self._spans.popleft())
         return result
 
-    def _count_spans(self, leave: int) -> None:
-        while len(self._spans) > leave:
-            start, end = self._spans.popleft()
-            end.synchronize()
-            self._busy_seconds += start.elapsed_time(end) / 1000
+
+def _seconds_of(span: Span) -> float:
+    start, end = span
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _nothing() -> None:
+    pass
 
 
 def _as_int64(labels: np.ndarray) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
 from ..protocol import EngineConfig
@@ -47,6 +47,17 @@ class Step:
         """They are what a step that overflows goes back to."""
         torch.cat(self._bn_stats, out=self._bn_stats_before)
 
+    def average_bn_stats(self) -> None:
+        """In fp64, in which the mean of equal values is that value. Collective."""
+        if self.reducer.ranks > 1:
+            total = torch.cat(self._bn_stats).double()
+            distributed.all_reduce(total)
+            self._set_bn_stats((total / self.reducer.ranks).float())
+
+    def _set_bn_stats(self, packed: Tensor) -> None:
+        torch._foreach_copy_(self._bn_stats, packed.split([len(each) for each in self._bn_stats]))
+        self.remember_bn_stats()
+
     def _forward_backward(
         self, images: Tensor, labels: Tensor, forward_done: Hook, late_done: Hook
     ) -> None:
@@ -83,8 +94,7 @@ class Step:
         is_finite = self._optimizer.step(lr)
         if self._optimizer.scales_loss:
             kept = torch.cat(self._bn_stats).where(is_finite > 0, self._bn_stats_before)
-            torch._foreach_copy_(self._bn_stats, kept.split([len(each) for each in self._bn_stats]))
-            self.remember_bn_stats()
+            self._set_bn_stats(kept)
 
         skipped = 1 - is_finite
         self.totals += torch.cat((self._pending.where(is_finite > 0, 0), skipped))

@@ -15,6 +15,9 @@ class TorchSupport:
             return "PyTorch is not installed: install rn50 with its [torch] extra"
         return None
 
+    def allreduce_library(self, on_gpu: bool) -> str:
+        return "NCCL" if on_gpu else "Gloo"
+
     def fastest_dtype(self, machine: Machine) -> str:
         if machine.gpu:
             return "bfloat16" if machine.gpu.capability >= _AMPERE else "float16"

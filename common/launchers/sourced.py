@@ -1,11 +1,13 @@
 """Reads the variables of a sourced config_*.sh, and refuses one that has arrived only in part."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 
 from ..errors import InputError
+from .variables import count
 
-MAX_COUNT = 1 << 20
 # Submitters put their system's name in place of DGX. PAIEFLOPSNNODES is no count of the run's.
 _GPUS = re.compile(r"[A-Z0-9]*NGPU")
 _NODES = re.compile(r"(?!PAIEFLOPS)[A-Z0-9]*NNODES")
@@ -19,14 +21,6 @@ TELLTALES = (
 )
 _RECIPE = ("OPTIMIZER", "LR", "LRSCHED", "WARMUP_EPOCHS", "WD", "NUMEPOCHS", "EVAL_OFFSET")
 EXPORT_REMEDY = "set -a; source config_NAME.sh; set +a"
-
-
-def count(environment: Mapping[str, str], name: str) -> int:
-    """0 if unset."""
-    text = environment.get(name, "").strip()
-    if text and not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= MAX_COUNT):
-        raise InputError(f"{name} must be a whole number from 1 to {MAX_COUNT:,}, not {text!r}")
-    return int(text or 0)
 
 
 def gpus_per_node(environment: Mapping[str, str]) -> int:
