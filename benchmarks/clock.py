@@ -123,9 +123,7 @@ def steps(root, options):
         evaluations = math.ceil(epochs / 4) * evaluation_batches * EVALUATION_FRACTION
         alone = step_seconds * (epochs * steps_per_epoch + evaluations)
         clock = seconds_between(log, "run_start", "run_stop")
-        print(
-            f"as on {name:<11}{clock:8.3f} s on the clock, {alone:.3f} s alone: {clock / alone:.4f}x"
-        )
+        print(f"as on {name:<11}{clock:8.3f} s, against {alone:.3f} s: {clock / alone:.4f}x")
 
 
 def scaling(root, options):

@@ -16,10 +16,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from common.engines.torch.buffers import Gradients
-from common.engines.torch.gpu_kernels import tuning
+from common.engines.torch.gpu_kernels import cropping, tuning
 from common.engines.torch.gpu_kernels.trunk import GpuTrunk
 from common.engines.torch.model import ResNet
+from common.engines.torch.optimizer import Optimizer
 from common.model.resnet import Network
+from common.settings.schema import UpdateSettings
 
 
 class CompilingDriver:
@@ -52,6 +54,10 @@ def compile_all(architecture, dtype, network):
     images = torch.zeros(2, 64, 64, 3, dtype=torch.uint8)
     trunk.forward(images, training=False)
     trunk.backward(trunk.forward(images, training=True), sums, lambda: None)
+    for name in ("lars", "sgdw"):
+        weights = {"matrix": torch.zeros(4, 4, dtype=dtype)}
+        Optimizer(UpdateSettings(optimizer=name), weights, fused=True).step(torch.ones(1))
+    cropping.crop(images, torch.zeros(2, 5, dtype=torch.float64), images.clone())
     JITFunction.run = run
     return sorted(kernels.values(), key=lambda named: named[0])
 

@@ -124,6 +124,6 @@ if __name__ == "__main__":
     DecoderConfig.start = lambda config: decoder
     if os.environ.get("SMALL_STATE"):
         fit.Network = lambda classes: Network(classes, (Stage(8, 1, 1),))
-    Division.keeps_the_method = True  # as in a closed run, whatever the data
+    Division.decide = lambda *_: Division(("a real engine",), keeps_the_method=True)
     Loop.run = costs_of_the_loop(Loop.run)
     sys.exit(main())

@@ -3,6 +3,7 @@ and logs the time to accuracy.
 
     part                        on MXNet                      on PyTorch
     the DALI pipeline           data/pipeline/dali_graph.py, which loader.py feeds
+      or, in an open run,       data/pipeline/stored.py, as training/inputs.py decides
     ResNet-50, from the table   engines/mxnet/symbol.py       engines/torch/model.py
       in model/resnet.py
     the allreduce               engines/mxnet/allreduce.py    engines/torch/allreduce.py
@@ -20,10 +21,7 @@ from .checkpoint.format import Checkpoint
 from .checkpoint.writer import CheckpointWriter
 from .data.dataset import Dataset
 from .data.pipeline.decoding import Decoder
-from .data.pipeline.loader import Loader
-from .data.pipeline.sampler import Share
 from .distributed.background import Background
-from .distributed.cluster import Cluster
 from .distributed.watchdog import Watchdog
 from .errors import InputError, diverged
 from .files import write_whole
@@ -36,7 +34,7 @@ from .terminal import Say, Terminal
 from .training.context import RunContext
 from .training.datasets import Datasets
 from .training.engines import Engines
-from .training.evaluation import Evaluator
+from .training.inputs import Inputs
 from .training.loop import Loop
 from .training.preemption import catch_preemption
 from .training.recorder import Recorder
@@ -65,7 +63,7 @@ def fit(
     context.connect_early(watchdog)
     watchdog.heartbeat("the self-test", may_compile=True)
     context = _prove_fast_paths(settings, context, terminal.note)
-    context.connect(watchdog)
+    device = context.connect(watchdog)
 
     # Still untimed: start DALI, and warm the network up on synthetic images.
     watchdog.heartbeat("the warm-up", may_compile=True)
@@ -94,12 +92,9 @@ def fit(
         parts.enter_context(background)
 
         # The input pipeline starts first, so that it decodes while the rest is assembled.
-        depth = settings.dali_prefetch_queue
-        plans = schedule.plans(cluster.rank, steps_done, _share(settings, cluster, len(data.train)))
-        loader = Loader(data.train, plans, train_decoder.submit, depth, settings.crop_areas)
-        parts.enter_context(closing(loader))
-        evaluator = Evaluator(data.val, val_decoder, context.batching.batch_size, depth, cluster)
-        parts.enter_context(closing(evaluator))
+        inputs = Inputs.choose(context, data, schedule, division)
+        loader = parts.enter_context(closing(inputs.training(device, train_decoder, steps_done)))
+        evaluator = parts.enter_context(closing(inputs.evaluator(device, val_decoder)))
 
         # The network, the allreduce and the optimizer, as they were at the checkpoint.
         watchdog.heartbeat("building the network", may_compile=engines is None)
@@ -121,7 +116,7 @@ def fit(
 
         # Train and evaluate until the target or the last epoch, where the clock stops.
         with cluster.sync_errors():
-            recorder.begin(context.describe(engine, train_decoder), data, schedule, division)
+            recorder.begin(context.describe(engine, train_decoder), inputs, division)
         loop = Loop(
             schedule=schedule,
             division=division,
@@ -174,13 +169,9 @@ def _warm_up(
     return engines if settings.num_classes else None
 
 
-def _share(settings: TrainSettings, cluster: Cluster, samples: int) -> Share | None:
-    """The part of the training set that this rank's host keeps to, if any."""
-    return Share.of_host(cluster, samples) if settings.host_shares else None
-
-
 def _save_model(run_dir: RunDir, loop: Loop, train: Dataset) -> None:
-    state = loop.engine.state(loop.network.tensors)
+    with loop.scored_weights():
+        state = loop.engine.state(loop.network.tensors)
     if not is_finite(state):
         raise diverged(loop.step)
     image_size = loop.schedule.settings.image_size

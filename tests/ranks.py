@@ -77,7 +77,9 @@ def evaluate(name, folder, cluster):
     engine, scores = make_engine(name, batch=6), {}
     engine.load_state(dict(np.load(folder / "state.npz")))
     for path in sorted(folder.glob("*.rec")):
-        with closing(Evaluator(load(path), PillowDecoder(32, 1), 6, 2, cluster)) as evaluator:
+        with closing(
+            Evaluator.streaming(load(path), PillowDecoder(32, 1), 6, 2, cluster)
+        ) as evaluator:
             scores[path.stem] = [astuple(evaluator.score(engine)) for _ in range(2)]
     (folder / f"scores{cluster.rank}.json").write_text(json.dumps(scores))
 

@@ -1,7 +1,7 @@
 """The real command on a shallow network, with faults on cue: python -m tests.shallow train ...
 
 FAULTS holds entries `rank:step:action`, where a rank of `*` means all of them. With WIDE set, the
-network has the widths that the fused kernels need. Ranks vote at every step, so that several of them
+network has the widths that the fused kernels need. Ranks vote at every step, so that several
 stop or save exactly one step after the cue.
 """
 

@@ -11,6 +11,7 @@ from ..data.class_names import canonical
 from ..data.dataset import Dataset
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
+from ..engines.update_rule import AVERAGE
 from ..errors import InputError
 from ..files import writing
 from ..model.resnet import Network, unpack_bn_stats
@@ -84,9 +85,11 @@ def adapt(
     if checkpoint.ranks != batching.ranks:
         say(f"Changed: the number of ranks from {checkpoint.ranks} to {batching.ranks}")
 
-    if before["dtype"] == now["dtype"]:
-        return checkpoint
-    state = {name: value for name, value in checkpoint.state.items() if name != "loss_scale"}
+    state = dict(checkpoint.state)
+    if before["dtype"] != now["dtype"]:
+        state.pop("loss_scale", None)
+    if not settings.average_half_life:
+        state = {name: value for name, value in state.items() if not name.startswith(AVERAGE)}
     return dataclasses.replace(checkpoint, state=state)
 
 

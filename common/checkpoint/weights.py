@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..engines.update_rule import AVERAGE
 from ..errors import InputError
 from ..model.resnet import Network
 from ..model.weights import Weights, read_safetensors
@@ -21,9 +22,10 @@ def load_weights(path: Path, say: Say = print) -> Weights:
     checkpoint = _find_checkpoint(path, say)
     say(f"Weights of step {checkpoint.step} in {path}")
     network = Network(len(checkpoint.state["fc.bias"]))
+    state = checkpoint.state
     train = checkpoint.data["train"]
     return Weights(
-        state={name: checkpoint.state[name] for name in network.tensors},
+        state={name: state.get(f"{AVERAGE}/{name}", state[name]) for name in network.tensors},
         classes=train["classes"],
         image_size=InputSettings(image_shape=checkpoint.settings["image_shape"]).image_size,
         class_names=tuple(train["class_names"]) or None,

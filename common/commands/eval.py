@@ -64,7 +64,7 @@ def _evaluate(
     batch_size = context.batching.batch_size
     depth = settings.dali_prefetch_queue
     with (
-        closing(Evaluator(data, decoder, batch_size, depth, cluster)) as evaluator,
+        closing(Evaluator.streaming(data, decoder, batch_size, depth, cluster)) as evaluator,
         terminal.progress(evaluator.batches, "batches") as advance,
     ):
 

@@ -40,7 +40,9 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
         given = _resolve(arguments, mode, ranks, terminal)
 
     if mode.dry_run:
-        values, lines = cluster.from_root(lambda: dry_run.plan(given.fitted(ranks), ranks))
+        values, lines = cluster.from_root(
+            lambda: dry_run.plan(given.fitted(ranks), ranks, mode.target_seconds)
+        )
         terminal.result(values, "\n".join(lines))
         return Exit.DONE
 
@@ -159,7 +161,7 @@ def _verdict(summary: Summary) -> str:
     reached = f"{summary.top1:.2%} top-1 after {summary.epochs} epoch(s)"
     seconds = f"{summary.seconds:.1f} s" + (" of a resumed run" if summary.resumed else "")
     if summary.status is Status.COMPLETED and target is not None:
-        return f"Ended by --max-steps after {summary.step} steps, in {seconds}: {summary.top1:.2%} top-1"
+        return f"Ended by --max-steps {summary.step} in {seconds}: {summary.top1:.2%} top-1"
     if summary.status is Status.COMPLETED:
         return f"Finished in {seconds}: {reached}"
     if summary.status is Status.SUCCESS:

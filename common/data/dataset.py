@@ -77,6 +77,7 @@ class Dataset:
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     resized: bool = False
+    synthetic: bool = False
     # For labels that are UNREAD: the number that they must stay below, and why.
     label_limit: tuple[int, str] | None = None
 

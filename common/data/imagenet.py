@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import InputError
 from . import images
 from .class_names import WORDNET_ID, WORDNET_ID_IN_NAME, without_description
-from .dataset import UNREAD, BadImage, Dataset
+from .dataset import UNREAD, Dataset
 
 CLASSES = 1000
 TRAIN_SAMPLES = 1_281_167
@@ -26,7 +26,6 @@ _MOST_SUBSET_CLASSES = 200  # as in ImageNet-100, whose classes are numbered ane
 _LEAST_KNOWN_IMAGES = 3
 
 # Of 1,000 original images, 83% have a longer side of 500 px or more, and 27% the commonest shorter.
-_HEADERS_SAMPLED = 128
 _LEAST_MEDIAN_SIDE = 450
 _MOST_ALIKE = 0.8
 
@@ -70,17 +69,7 @@ def refuse_misordered_labels(val: Dataset, train: Dataset | None = None) -> None
 
 def looks_resized(data: Dataset) -> bool:
     """From a sample of its headers. `im2rec --resize` gives every image one shorter side."""
-    samples = np.random.default_rng(0).choice(
-        len(data), min(_HEADERS_SAMPLED, len(data)), replace=False
-    )
-    sizes = []
-    for sample, image in zip(samples, data.read(samples), strict=True):
-        try:
-            height, width, _ = images.read_header(image)
-        except BadImage as error:
-            raise data.refusal(sample, error) from None
-        sizes.append((height, width))
-
+    sizes = images.sample_sizes(data)
     ((_, alike),) = Counter(map(min, sizes)).most_common(1)
     is_small = np.median(list(map(max, sizes))) < _LEAST_MEDIAN_SIDE
     return bool(is_small) or alike > _MOST_ALIKE * len(sizes)

@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .dataset import BadImage
+from .dataset import BadImage, Dataset
 
 MAX_PIXELS = 1 << 27
+_HEADERS_SAMPLED = 128
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -47,6 +48,20 @@ def read_header(data: memoryview) -> Header:
             width, height = height, width
         simple = image.format == "PNG" and image.mode in ("RGB", "L") and orientation is None
         return height, width, simple and data[-8:-4] == b"IEND"
+
+
+def sample_sizes(data: Dataset) -> list[tuple[int, int]]:
+    """The heights and widths of some of its images, and always of the same ones."""
+    count = min(_HEADERS_SAMPLED, len(data))
+    samples = np.random.default_rng(0).choice(len(data), count, replace=False)
+    sizes = []
+    for sample, image in zip(samples, data.read(samples), strict=True):
+        try:
+            height, width, _ = read_header(image)
+        except BadImage as error:
+            raise data.refusal(sample, error) from None
+        sizes.append((height, width))
+    return sizes
 
 
 def decode(data: memoryview) -> Image.Image:

@@ -7,6 +7,8 @@ import platform
 import resource
 from pathlib import Path
 
+import psutil
+
 from .cluster import Cluster
 
 _MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
@@ -38,6 +40,15 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MALLOC_MMAP_MAX, 0)
     libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
+
+
+def memory_bytes() -> int:
+    """The host's, or what a container or a scheduler allows of it."""
+    own_group = Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2]
+    group = Path("/sys/fs/cgroup", own_group)
+    files = (folder / "memory.max" for folder in (group, *group.parents))
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return min([psutil.virtual_memory().total, *(int(n) for n in limits if n.isdecimal())])
 
 
 def peak_memory_mb() -> int:

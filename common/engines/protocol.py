@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..data.pipeline.stored import ImageStore, StoredCrops
 from ..distributed.cluster import Cluster
 from ..model.resnet import Network, State
 from ..settings.schema import EngineName, MachineSettings, UpdateSettings
 from .machine import Machine
 
-# uint8 pixels, batch x height x width x RGB: a NumPy array, or a DALI tensor list on the GPU.
+# uint8 pixels, batch x height x width x RGB: a NumPy array, a DALI tensor list on the GPU, or the
+# `StoredCrops` that stand for them.
 Images = Any
 
 # On a GPU, two steps compile and autotune, and the third runs as all later ones will.
@@ -23,7 +25,9 @@ _KERNEL_CHANNELS = 64  # the fused kernels take multiples of this
 
 
 def shape_of(images: Images) -> tuple[int, ...]:
-    return images.shape if isinstance(images, np.ndarray) else (len(images), *images.shape()[0])
+    if isinstance(images, np.ndarray | StoredCrops):
+        return images.shape
+    return len(images), *images.shape()[0]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Support(Protocol):
     """What an engine says of itself, without importing its framework."""
 
     framework: str
+    stores_images: bool
 
     def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
         """Why it cannot run, with the remedy, or None if it can."""
@@ -125,6 +130,14 @@ class Engine(Protocol):
     def average_bn_stats(self) -> None:
         """Each rank saw other images, and all must evaluate one model. Collective."""
 
+    def update_average(self, weight: float) -> None:
+        """Moves the weights' average that far towards them."""
+        raise TypeError("this engine keeps no average")
+
+    def swap_average(self) -> None:
+        """Puts the average in the weights' place, or back again."""
+        raise TypeError("this engine keeps no average")
+
     def queue_totals(self) -> Callable[[], Totals]:
         """Closes a report. Any thread may call the result, which waits for those steps alone."""
 
@@ -169,3 +182,7 @@ class Device(Protocol):
 
     def allreduce(self, size_bytes: int, calls: int = 1) -> float:
         """The seconds of one sum of that many bytes over the ranks. Collective."""
+
+    def make_store(self, images: int, size: int) -> ImageStore:
+        """Room for that many square images, if the engine `stores_images`."""
+        raise TypeError("this engine stores no images")

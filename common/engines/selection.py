@@ -44,6 +44,11 @@ def import_engine(placement: Placement) -> Callable[[EngineConfig], BenchEngine]
     return start
 
 
+def open_lone_device(placement: Placement) -> Device:
+    device: Device = _import(placement).open_device(placement, Cluster())
+    return device
+
+
 def connect(placement: Placement, cluster: Cluster, watchdog: Watchdog) -> Device:
     """Joins the engine's allreduce and tries it, which is where new clusters hang. Collective."""
     watchdog.heartbeat(f"loading {ENGINES[placement.engine].framework}", may_compile=True)

@@ -8,6 +8,9 @@ LARS (You, Gitman and Ginsburg, 2017, arXiv 1708.03888), for a tensor w with the
 
 NVIDIA keeps lr outside its buffer. Rescaling v by lr / previous_lr each step gives the same w.
 
+SGDW (Loshchilov and Hutter, 2019, arXiv 1711.05101) is SGD in that form too, with the decay taken
+out of v: w = (1 - lr wd) w + v. As in MosaicML's Composer, it decays every tensor.
+
 What is stored is not g but G = loss_scale g. With `factor` = clip / loss_scale, g = factor G, so
 unscaling and clipping need no pass over G: they fold into two numbers for each tensor,
 
@@ -31,10 +34,12 @@ INITIAL_LOSS_SCALE = 2.0**10
 MIN_LOSS_SCALE = 2.0**-10
 MAX_LOSS_SCALE = 2.0**24
 GROWTH_INTERVAL = 1000
+AVERAGE = "average"  # the slot of the weights' moving average
 _FLOAT_MAX = 3e38
 _SLOTS = {
     "lars": ("momentum",),
     "sgd": ("momentum",),
+    "sgdw": ("momentum",),
     "adamw": ("mean", "variance"),
     "muon": ("mean",),
 }
@@ -71,7 +76,7 @@ def slot_names(settings: UpdateSettings) -> tuple[str, ...]:
 
 
 def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) -> float:
-    if is_matrix(shape):
+    if is_matrix(shape) or settings.optimizer == "sgdw":
         return settings.wd
     if settings.wd_form == "nvidia":
         if settings.optimizer == "lars" and name == "fc.bias":
@@ -83,7 +88,8 @@ def weight_decay(settings: UpdateSettings, name: str, shape: tuple[int, ...]) ->
 
 def momentum(settings: UpdateSettings, lr: Scalar, previous_lr: Scalar) -> Scalar:
     """What v is multiplied by."""
-    if settings.optimizer == "lars" and settings.lars_form == "nvidia":
+    is_nvidias_lars = settings.optimizer == "lars" and settings.lars_form == "nvidia"
+    if is_nvidias_lars or settings.optimizer == "sgdw":
         return settings.mom * lr / previous_lr
     return settings.mom
 
@@ -99,7 +105,8 @@ def gradient_factor(settings: UpdateSettings, scaled_norm: Scalar, loss_scale: S
 def count_step(counters: dict[str, Scalar], is_finite: Scalar, lr: Scalar) -> None:
     """In place. A step that overflowed does not count."""
     counters["applied_steps"][:] = counters["applied_steps"] + is_finite
-    counters["previous_lr"][:] = select(is_finite, lr, counters["previous_lr"])
+    # A schedule may end at 0, and a run that is then extended would divide by that.
+    counters["previous_lr"][:] = select(is_finite * (lr > 0), lr, counters["previous_lr"])
 
 
 def update_loss_scale(counters: dict[str, Scalar], is_finite: Scalar) -> None:

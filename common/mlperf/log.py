@@ -94,6 +94,8 @@ def hyperparameters(
         values[f"{name}_opt_end_learning_rate"] = settings.end_lr
         values[f"{name}_opt_learning_rate_decay_poly_power"] = power
         values[f"{name}_opt_learning_rate_decay_steps"] = total_steps
+    elif not settings.lr_drop_epochs:
+        values["opt_learning_rate_decay_schedule"] = settings.lr_step_epochs
     else:
         values["opt_learning_rate_decay_boundary_epochs"] = settings.lr_drop_epochs
         values["opt_learning_rate_decay_factor"] = settings.lr_factor

@@ -12,6 +12,9 @@ from ..settings.schema import POLYNOMIAL, TrainSettings
 TARGET_TOP1 = 0.759
 MOST_INIT_MINUTES = 30
 _UNBROKEN = "an unbroken run"
+_NO_STEP_LIMIT = "no --max-steps"
+_ALL_OF_IMAGENET = "all of ImageNet"
+_ORIGINAL_FILES = "the original image files"
 IMAGENET_SAMPLES = (imagenet.TRAIN_SAMPLES, imagenet.VAL_SAMPLES)
 _FREE_MOMENTUM_BATCH = 32_000  # the rules say "32k", and a run at 32,256 was accepted
 
@@ -24,6 +27,7 @@ class DataProfile:
     val_samples: int
     outputs: int
     resized: bool = False
+    synthetic: bool = False
 
     @classmethod
     def of(cls, train: Dataset, val: Dataset, settings: TrainSettings) -> "DataProfile":
@@ -38,7 +42,8 @@ class DataProfile:
                     "rn50 always takes a whole set"
                 )
         outputs = classes.model_outputs(train, settings.num_classes)
-        profile = cls(len(train), len(val), outputs, train.resized or val.resized)
+        synthetic = train.synthetic or val.synthetic
+        profile = cls(len(train), len(val), outputs, train.resized or val.resized, synthetic)
         if profile.is_imagenet and any(map(imagenet.looks_resized, (train, val))):
             return replace(profile, resized=True)
         return profile
@@ -53,6 +58,8 @@ class DataProfile:
 @dataclass(frozen=True)
 class Division:
     broken_rules: tuple[str, ...]  # what the closed division asks for and this run does not do
+    # Resuming or rehearsing makes a run open, but it trains just as a closed one does.
+    keeps_the_method: bool
 
     @classmethod
     def decide(
@@ -63,16 +70,15 @@ class Division:
         resumed: bool = False,
     ) -> "Division":
         rules = _closed_rules(settings, global_batch_size, data) | {_UNBROKEN: not resumed}
-        return cls(tuple(rule for rule, is_kept in rules.items() if not is_kept))
+        broken = tuple(rule for rule, is_kept in rules.items() if not is_kept)
+        excused = {_UNBROKEN, _NO_STEP_LIMIT}
+        if data.synthetic:
+            excused |= {_ALL_OF_IMAGENET, _ORIGINAL_FILES}
+        return cls(broken, excused.issuperset(broken))
 
     @property
     def is_closed(self) -> bool:
         return not self.broken_rules
-
-    @property
-    def keeps_the_method(self) -> bool:
-        """Resuming makes a run open, but it goes on as it began."""
-        return set(self.broken_rules) <= {_UNBROKEN}
 
     @property
     def name(self) -> str:
@@ -106,24 +112,28 @@ def _closed_rules(
     free_momentum = lars and global_batch_size >= _FREE_MOMENTUM_BATCH
     allowed_decay = settings.wd > 0 and _is_whole(math.log2(settings.wd / 1e-4))
     polynomial = settings.lr_step_epochs == POLYNOMIAL and settings.end_lr == 1e-4
+    polynomial = polynomial and not settings.hold_share
     return {
         "the closed recipe": settings.recipe == "closed",
-        "all of ImageNet": data.is_imagenet,
-        "the original image files": not data.resized,
+        _ALL_OF_IMAGENET: data.is_imagenet,
+        _ORIGINAL_FILES: not data.resized and not data.synthetic,
+        _NO_STEP_LIMIT: not settings.max_steps,
         "224-pixel images": settings.image_size == 224 and settings.first_size == 1,
-        "BN scales that start at 1": not settings.zero_gamma,
+        "BN scales that start at 1": not settings.zero_gamma and settings.init == "mlperf",
         "crop areas from 0.05 to 1": settings.crop_areas == (0.05, 1),
         "LARS or SGD": lars or sgd,
         "a LARS coefficient of 0.001": not lars or settings.lars_eta == 0.001,
         "momentum 0.9": settings.mom == 0.9 or free_momentum,
         "a weight decay of 1e-4 times a power of 2": allowed_decay,
+        "no weight average": not settings.average_half_life,
+        "images decoded anew for each crop": not settings.store_images,
         "no gradient clipping": settings.clip_global_norm is None,
         "a softmax loss": settings.loss == "softmax",
         "label smoothing 0 or 0.1": settings.label_smoothing in (0, 0.1),
         "polynomial decay to 1e-4": polynomial,
         "an SGD rate in steps of 0.001": not sgd or _is_whole(settings.lr / 0.001),
         "whole warmup epochs for SGD": not sgd or _is_whole(settings.warmup_epochs),
-        "an evaluation every 4 epochs": settings.eval_period == 4,
+        "an evaluation every 4 epochs": settings.eval_period == 4 and settings.eval_from == 1,
         f"a target of {TARGET_TOP1}": settings.accuracy_threshold == TARGET_TOP1,
     }
 

@@ -147,15 +147,18 @@ class Network:
         # Training adds a dgrad and a wgrad of the same cost, but pixels need no dgrad.
         return 2 * stem + 3 * rest if training else stem + rest
 
-    def initial_state(self, seed: int, zero_gamma: bool = False) -> State:
-        """The MLPerf initialisation: He normal by fan-in. `zero_gamma` silences each block."""
+    def initial_state(self, seed: int, zero_gamma: bool = False, init: str = "mlperf") -> State:
+        """He normal by fan-in. `zero_gamma` silences each block."""
         random = np.random.default_rng(seed)
         state = {}
         for name, shape in self.tensors.items():
             if is_matrix(shape):
-                fan_in = math.prod(shape[1:])
-                std = DENSE_INITIAL_STD if name == "fc.weight" else math.sqrt(2 / fan_in)
+                std = math.sqrt(2 / math.prod(shape[1:]))
+                if name == "fc.weight" and init == "mlperf":
+                    std = DENSE_INITIAL_STD
                 state[name] = random.standard_normal(shape, np.float32) * np.float32(std)
+            elif name.endswith("weight") and init == "mosaic":
+                state[name] = random.random(shape, np.float32)
             elif name.endswith(("weight", "running_var")):
                 state[name] = np.ones(shape, np.float32)
             else:

@@ -45,6 +45,7 @@ FAST_RECIPE: Layer = {
 OPTIMIZER_DEFAULTS: dict[str, Layer] = {
     "lars": {"lr": 2.0, "lars_eta": 0.001},
     "sgd": {"lr": 0.05},
+    "sgdw": {"lr": 0.05},
     "adamw": {"lr": 1e-3},
     "muon": {"lr": 6.0, "lars_eta": 0.01},
 }

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from .presets import preset_names, proven_gpus, read_config
-from .schema import micro_batch_size
+from .schema import MOST_BATCH_ROUNDING, dividing_batch
 
-_MOST_ROUNDING = 0.04  # of a global batch: its rate and epochs still suit one that close
 _LARGEST_BATCH = 67_840  # that has a reference convergence point
 # NVIDIA gives 64 GPUs 50 images each, at 69% of the speed of 400. Below that, speed falls quickly.
 _LEAST_EFFICIENT_BATCH = 48
@@ -53,20 +52,14 @@ def _batch_class(choice: Choice) -> int:
 
 
 def _fitted(name: str, gpus: int) -> Choice | None:
-    """With the nearest global batch that divides into equal batches on those GPUs."""
     proven = proven_gpus(name)
     values = read_config(name)
     if not proven or gpus % values.get("bn_group", 1):
         return None
 
     wanted = values["global_batch_size"]
-    largest = values["max_batch_size"]
-    batch = wanted
-    if wanted % gpus or not micro_batch_size(wanted // gpus, largest):
-        parts = gpus * math.ceil(wanted / gpus / largest)
-        batch = parts * min(round(wanted / parts), _LARGEST_BATCH // parts)
-
+    batch = dividing_batch(wanted, gpus, values["max_batch_size"])
     rounding = abs(batch / wanted - 1)
-    if rounding > _MOST_ROUNDING or batch < gpus * _LEAST_BATCH:
+    if rounding > MOST_BATCH_ROUNDING or not gpus * _LEAST_BATCH <= batch <= _LARGEST_BATCH:
         return None
     return Choice(name, proven, values["num_epochs"], batch, rounding)

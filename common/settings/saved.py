@@ -59,6 +59,7 @@ def migrate(saved: dict[str, Any], source: Path | str) -> dict[str, Any]:
     if version == 0:
         entries.setdefault("loss", "softmax")  # the only one up to 0.2.0
         entries.setdefault("host_shares", False)
+        entries.setdefault("store_images", False)
         # True was their default, and meant "where possible". Today it demands the path.
         for name in ("fused", "cuda_graph"):
             if entries.get(name) is True:

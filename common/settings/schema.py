@@ -15,11 +15,12 @@ from .nvidia import OPTIMIZERS
 EngineName = Literal["mxnet", "torch"]
 
 POLYNOMIAL = "pow2"
+COSINE = "cosine"
 DECAY_POWERS = {POLYNOMIAL: 2, "linear": 1}
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
 _LEAST_MICRO_BATCH = 8
-_SIZE_MULTIPLE = 16
+MOST_BATCH_ROUNDING = 0.04  # of a global batch: a rate and a schedule still suit one that close
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ def micro_batch_size(images: int, largest: int) -> int | None:
     largest = min(largest, images)
     size = next(size for size in range(largest, 0, -1) if images % size == 0)
     return size if size >= min(_LEAST_MICRO_BATCH, (largest + 2) // 2) else None
+
+
+def dividing_batch(wanted: int, ranks: int, largest: int) -> int:
+    """The nearest global batch that makes equal batches of at most `largest` on these ranks."""
+    if wanted % ranks == 0 and micro_batch_size(wanted // ranks, largest):
+        return wanted
+    batches = ranks * math.ceil(wanted / ranks / largest)
+    return batches * round(wanted / batches)
 
 
 class Settings:
@@ -204,8 +213,8 @@ class ValidationDataSettings(Settings):
 class UpdateSettings(Settings):
     """Loss and optimizer"""
 
-    optimizer: Literal["lars", "sgd", "adamw", "muon"] = option(
-        "lars", "all keep fp32 master weights", aliases=OPTIMIZERS
+    optimizer: Literal["lars", "sgd", "sgdw", "adamw", "muon"] = option(
+        "lars", "sgdw is SGD with decoupled decay", aliases=OPTIMIZERS
     )
     accumulate: int = option(1, "batches whose gradients make one step", least=1, most=MAX_BATCH)
     mom: float = option(0.9, "momentum, or AdamW's beta1", least=0, below=1)
@@ -224,6 +233,11 @@ class UpdateSettings(Settings):
     loss: Literal["softmax", "sigmoid"] = option(
         "softmax", "cross-entropy over the classes, or a binary one for each class"
     )
+    average_half_life: int | None = option(
+        None,
+        "score and save an average of the weights, with a half-life of this many steps",
+        least=1,
+    )
     label_smoothing: float = option(0.1, "share of the target spread evenly", least=0, below=1)
 
     def __post_init__(self) -> None:
@@ -241,6 +255,7 @@ class StepSettings(UpdateSettings, InputSettings, MachineSettings):
     max_batch_size: int | None = option(
         None, "accumulate as needed to keep --global-batch-size in batches this large", least=1
     )
+    round_batch: bool = option(False, "move the global batch by up to 4% if it does not divide")
 
     @property
     def micro_batches(self) -> int:
@@ -253,8 +268,13 @@ class StepSettings(UpdateSettings, InputSettings, MachineSettings):
         if self.batch_size or self.accumulate > 1 or not self.max_batch_size:
             return self
 
-        per_rank = self.batching(ranks).batch_size
         largest = min(self.max_batch_size, device_capacity)
+        if self.round_batch and (wanted := self.global_batch_size):
+            rounded = dividing_batch(wanted, ranks, largest)
+            if 0 < abs(rounded / wanted - 1) <= MOST_BATCH_ROUNDING:
+                return replace(self, global_batch_size=rounded).fitted(ranks, device_capacity)
+
+        per_rank = self.batching(ranks).batch_size
         batch_size = micro_batch_size(per_rank, largest)
         if batch_size is None:
             raise InputError(
@@ -274,12 +294,14 @@ class ScheduleSettings(Settings):
     lr: float = option(2.0, "peak learning rate; another --optimizer brings its own", above=0)
     warmup_epochs: float = option(2.0, "epochs of linear warmup", least=0)
     lr_step_epochs: str = option(
-        POLYNOMIAL, "pow2, linear, or the epochs after which to drop, as in 30,60,80"
+        POLYNOMIAL, "pow2, linear, cosine, or the epochs after which to drop, as in 30,60,80"
     )
+    hold_share: float = option(0.0, "share of the run before the rate decays", least=0, below=1)
     end_lr: float = option(1e-4, "where polynomial decay ends", least=0)
     lr_factor: float = option(0.1, "what each drop multiplies the rate by", above=0, most=1)
     eval_period: int = option(1, "epochs between evaluations", least=1)
     eval_offset: int = option(0, "first evaluation is after epoch offset % period + 1", least=0)
+    eval_from: int = option(1, "skip the evaluations before this epoch", least=1)
     accuracy_threshold: float | None = option(
         None, "stop at this top-1, from 0 to 1; none runs every epoch", least=0, most=1
     )
@@ -295,10 +317,10 @@ class ScheduleSettings(Settings):
 
     @property
     def lr_drop_epochs(self) -> list[int]:
-        if self.lr_step_epochs in DECAY_POWERS:
+        if self.lr_step_epochs in (*DECAY_POWERS, COSINE):
             return []
         return _whole_numbers(
-            self.lr_step_epochs, "--lr-step-epochs must be pow2, linear or like 30,60,80"
+            self.lr_step_epochs, "--lr-step-epochs must be pow2, linear, cosine or like 30,60,80"
         )
 
 
@@ -310,8 +332,15 @@ class RecipeSettings(Settings):
         "closed", "fast replaces the optimizer, schedule and crops of a config; flags go on top"
     )
     zero_gamma: bool = option(False, "start the last BN scale of each block at 0")
+    init: Literal["mlperf", "mosaic"] = option(
+        "mlperf", "mosaic starts BN scales uniform from 0 to 1, and the dense layer He normal"
+    )
+    store_images: bool | None = option(
+        None, "keep decoded images on the device; default: in an open run in which they fit"
+    )
     first_size: float = option(1.0, "share of --image-shape to start training at", above=0, most=1)
     last_size: float = option(1.0, "share of it to finish training at", above=0, most=1)
+    size_multiple: int = option(16, "pixels that those sizes are rounded to", least=1, most=256)
     shallow_share: float = option(
         0.0, "share of the run in which only each stage's first block trains", least=0, below=1
     )
@@ -370,7 +399,7 @@ class TrainSettings(
         """That fraction of the image size, rounded as progressive resizing takes it."""
         if math.isclose(fraction, 1):
             return self.image_size
-        rounded = round(self.image_size * fraction / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+        rounded = round(self.image_size * fraction / self.size_multiple) * self.size_multiple
         return min(max(rounded, TOTAL_STRIDE), self.image_size)
 
     def batching(self, ranks: int) -> Batching:
@@ -445,6 +474,7 @@ class DryRunSettings(Settings):
     """Dry run"""
 
     dry_run: bool = option(False, "print the settings, steps and broken rules; train nothing")
+    target_seconds: float = option(300.0, "give the images/s that this time needs", above=0)
     ranks: int | None = option(
         None, "ranks to plan for; default: mpirun's, else those of --gpus", least=1, most=MAX_BATCH
     )

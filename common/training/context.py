@@ -46,11 +46,15 @@ def device_capacity(settings: StepSettings, cluster: Cluster) -> int:
 
 
 def images_that_fit(settings: StepSettings, gpu: Gpu) -> int:
-    image_bytes = _BYTES_A_PIXEL * settings.image_size**2
-    if settings.dtype == "float32":
-        image_bytes *= 2
-    free_bytes = max(gpu.memory_bytes - _RESERVED_BYTES, gpu.memory_bytes // 4)
-    return max(free_bytes // image_bytes, 1)
+    return max(usable_bytes(gpu) // step_bytes_an_image(settings), 1)
+
+
+def usable_bytes(gpu: Gpu) -> int:
+    return max(gpu.memory_bytes - _RESERVED_BYTES, gpu.memory_bytes // 4)
+
+
+def step_bytes_an_image(settings: StepSettings) -> int:
+    return _BYTES_A_PIXEL * settings.image_size**2 * (2 if settings.dtype == "float32" else 1)
 
 
 @dataclass(frozen=True)

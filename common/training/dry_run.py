@@ -8,16 +8,19 @@ from ..distributed.cluster import Cluster
 from ..errors import InputError
 from ..mlperf.log import hyperparameters
 from ..mlperf.rules import DataProfile, Division
+from ..model.resnet import Network
 from ..settings.fields import flag
 from ..settings.saved import to_entries
-from ..settings.schema import TrainSettings
+from ..settings.schema import DryRunSettings, TrainSettings
 from .datasets import Datasets
 from .schedule import Schedule, training_sizes
 
 NO_DATA = Path("(none)")  # stands for a data set that was not named
 
 
-def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]]:
+def plan(
+    settings: TrainSettings, ranks: int, target_seconds: float = DryRunSettings.target_seconds
+) -> tuple[dict[str, Any], list[str]]:
     """What `--json` prints, and the same as lines for people."""
     data, notes = _data_profile(settings)
     batching = settings.batching(ranks)
@@ -27,6 +30,8 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
     if settings.data_train == NO_DATA:
         del entries["data_train"], entries["data_val"]
     sizes = list(dict.fromkeys(training_sizes(settings)))
+    petaflop = schedule.flops(Network(data.outputs)) / 1e15
+    needed_rate = schedule.final_step * schedule.global_batch_size / (ranks * target_seconds)
 
     values = {
         "settings": entries,
@@ -36,10 +41,13 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
         "global_batch_size": schedule.global_batch_size,
         "train_samples": data.train_samples,
         "steps_per_epoch": schedule.steps_per_epoch,
-        "steps": schedule.total_steps,
+        "steps": schedule.final_step,
         "warmup_steps": int(schedule.warmup_steps),
         "evaluation_epochs": list(schedule.evaluation_epochs),
         "training_sides": sizes,
+        "pflop": petaflop,
+        "target_seconds": target_seconds,
+        "images_per_second_per_device": needed_rate,
         "division": division.name,
         "broken_rules": list(division.broken_rules),
         "logged": hyperparameters(settings, batching, schedule.total_steps),
@@ -51,9 +59,11 @@ def plan(settings: TrainSettings, ranks: int) -> tuple[dict[str, Any], list[str]
         f"Global batch {schedule.global_batch_size:,}: {ranks:,} rank(s) x "
         f"{batching.batch_size:,} images x {batching.micro_batches} batch(es) a step; "
         f"BN spans {batching.batch_size * settings.bn_group:,}",
-        f"Steps: {schedule.steps_per_epoch:,} an epoch, {schedule.total_steps:,} in all, "
+        f"Steps: {schedule.steps_per_epoch:,} an epoch, {schedule.final_step:,} in all, "
         f"{int(schedule.warmup_steps):,} of warmup",
         f"Training at {', '.join(map(str, sizes))} px",
+        f"Work: {petaflop:,.4g} PFLOP; to take {target_seconds:g} s, each device must train on "
+        f"{needed_rate:,.0f} images/s",
         f"Evaluations after epochs: {', '.join(map(str, schedule.evaluation_epochs)) or 'none'}",
         division.describe(),
     ]

@@ -26,7 +26,9 @@ class Engines:
         """With the seed's initial weights. Collective."""
         seed = settings.seed
         assert seed is not None
-        state = context.cluster.from_root(lambda: network.initial_state(seed, settings.zero_gamma))
+        state = context.cluster.from_root(
+            lambda: network.initial_state(seed, settings.zero_gamma, settings.init)
+        )
 
         shallow = None
         if settings.shallow_share:

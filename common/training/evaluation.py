@@ -9,7 +9,7 @@ import numpy as np
 
 from ..data.dataset import Dataset
 from ..data.pipeline.decoding import Decoder
-from ..data.pipeline.loader import Batch, Loader
+from ..data.pipeline.loader import Batch, Batches, Loader
 from ..data.pipeline.sampler import Sampler
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
@@ -39,13 +39,18 @@ class Score:
 class Evaluator:
     """Keeps the first batches of the next evaluation decoded while training goes on."""
 
-    def __init__(
-        self, data: Dataset, decoder: Decoder, batch_size: int, depth: int, cluster: Cluster
-    ) -> None:
-        plans = Sampler(len(data), batch_size, cluster.rank, cluster.size).evaluation()
-        self.batches = len(plans)
+    def __init__(self, loader: Batches, batches: int, cluster: Cluster) -> None:
+        """`loader` goes round this rank's batches for ever."""
+        self.batches = batches
+        self._loader = loader
         self._cluster = cluster
-        self._loader = Loader(data, itertools.cycle(plans), decoder.submit, depth)
+
+    @classmethod
+    def streaming(
+        cls, data: Dataset, decoder: Decoder, batch_size: int, depth: int, cluster: Cluster
+    ) -> "Evaluator":
+        plans = Sampler(len(data), batch_size, cluster.rank, cluster.size).evaluation()
+        return cls(Loader(data, itertools.cycle(plans), decoder.submit, depth), len(plans), cluster)
 
     def score(self, engine: Engine, on_batch: Callable[[], None] = lambda: None) -> Score:
         """Collective."""

@@ -48,6 +48,12 @@ class GrowingEngine(Engine):
     def average_bn_stats(self) -> None:
         self._active.average_bn_stats()
 
+    def update_average(self, weight: float) -> None:
+        self._active.update_average(weight)
+
+    def swap_average(self) -> None:
+        self._active.swap_average()
+
     def queue_totals(self) -> Callable[[], Totals]:
         pending = self._active.queue_totals()
         before = self._unreported

@@ -1,10 +1,12 @@
 """Epochs, evaluations and checkpoints, from any step to the end."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from ..checkpoint.writer import CheckpointWriter
-from ..data.pipeline.loader import Batch, Loader
+from ..data.pipeline.loader import Batch, Batches
 from ..distributed.background import Background
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
@@ -31,7 +33,7 @@ class Loop:
     background: Background
     network: Network
     engine: Engine
-    loader: Loader
+    loader: Batches
     evaluator: Evaluator
     checkpoints: CheckpointWriter
     preemption: Preemption
@@ -58,6 +60,15 @@ class Loop:
                 status = Status.STOPPED
             self._meter.settle()
         return status
+
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """In this block the engine holds the weights that are evaluated and saved as the model."""
+        with ExitStack() as stack:
+            if self._settings.average_half_life:
+                self.engine.swap_average()
+                stack.callback(self.engine.swap_average)
+            yield
 
     def _run_blocks(self, advance: Advance) -> Status:
         """In MLPerf's log, a block is the epochs up to an evaluation."""
@@ -145,6 +156,8 @@ class Loop:
             self.engine.accumulate(batch.images, batch.labels)
         batch = self._next_batch()
         self.engine.train_step(batch.images, batch.labels, lr)
+        if weight := self.schedule.average_weight(self.step):
+            self.engine.update_average(weight)
         return lr
 
     def _next_batch(self) -> Batch:
@@ -158,7 +171,8 @@ class Loop:
         """Before any checkpoint of this step, so that what is saved is what is evaluated."""
         if count := self.schedule.refit_batches(epoch):
             batches = (self._next_batch().images for _ in range(count))
-            is_finite = refit_bn_stats(self.engine, self.network, batches)
+            with self.scored_weights():
+                is_finite = refit_bn_stats(self.engine, self.network, batches)
             self._settle()
             (has_diverged,) = self.cluster.allreduce_any(not is_finite)
             if has_diverged:
@@ -177,7 +191,8 @@ class Loop:
         self.watchdog.heartbeat(place, may_compile)
         self.recorder.evaluation_starts(epoch)
         self.engine.average_bn_stats()
-        score = self.evaluator.score(self.engine, on_batch)
+        with self.scored_weights():
+            score = self.evaluator.score(self.engine, on_batch)
         self._has_evaluated = True
         self._settle()
         self.recorder.evaluation_done(epoch, score)

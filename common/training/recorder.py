@@ -22,6 +22,7 @@ from . import hints
 from .context import RunContext
 from .datasets import Datasets
 from .evaluation import Score
+from .inputs import Inputs
 from .meter import EpochTimes, Interval, Position
 from .schedule import Schedule
 
@@ -91,8 +92,10 @@ class Recorder:
         self._init_seconds = self._log.end("init_stop") - self._init_started
         self._clock_started = self._log.start("run_start") - self._seconds_before
 
-    def begin(self, paths: str, data: Datasets, schedule: Schedule, division: Division) -> None:
+    def begin(self, paths: str, inputs: Inputs, division: Division) -> None:
         """The data is accepted, so the run starts to write. `paths` names the step and decoder."""
+        data = inputs.data
+        schedule = inputs.schedule
         self._has_begun = True
         self._classes = data.train.class_count
         self._steps_per_epoch = schedule.steps_per_epoch
@@ -119,6 +122,8 @@ class Recorder:
             f"{data.profile.outputs:,} classes, {self._settings.image_size} px, "
             f"global batch {schedule.global_batch_size:,}"
         )
+        if inputs.note:
+            say(inputs.note)
         say(division.describe())
         if division.is_closed:
             for fault in submission_faults(caches_dropped(self._cluster.hosts), self._init_seconds):

@@ -1,11 +1,14 @@
 """What happens when: the step counts, each step's learning rate and image size, and evaluations."""
 
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..data.pipeline.sampler import Plan, Sampler, Share
-from ..settings.schema import DECAY_POWERS, Batching, TrainSettings
+from ..model.resnet import Network
+from ..settings.schema import COSINE, DECAY_POWERS, Batching, TrainSettings
 
 # For each fifth of a run, how far images have grown from their first size to their last.
 _GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
@@ -13,6 +16,7 @@ _GROWTH = (0, 0, 1 / 3, 2 / 3, 1)
 _REFIT_FRACTION = 1 / 16
 _LEAST_REFIT_IMAGES = 1024
 _MOST_REFIT_BATCHES = 20  # the running average remembers no more
+_AVERAGINGS_A_HALF_LIFE = 5  # as in MosaicML's run
 _REFIT_EPOCH = 0  # whose order and crops it takes, and no step does
 
 
@@ -59,7 +63,8 @@ class Schedule:
     def evaluation_epochs(self) -> range:
         """The offset counts from 0, so offset 2 of period 4 gives 3, 7, 11..."""
         period = self.settings.eval_period
-        return range(self.settings.eval_offset % period + 1, self.final_epoch + 1, period)
+        epochs = range(self.settings.eval_offset % period + 1, self.final_epoch + 1, period)
+        return epochs[bisect.bisect_left(epochs, self.settings.eval_from) :]
 
     def refit_batches(self, epoch: int) -> int:
         """How many of a rank's batches follow this epoch, to refit BN's statistics."""
@@ -78,20 +83,43 @@ class Schedule:
         return steps / self.steps_per_epoch
 
     def learning_rate(self, step: int) -> float:
-        """Linear warmup for W of the T steps, then polynomial decay, or drops by a factor.
+        """Linear warmup, then from step H of the T steps a decay, or drops by a factor.
 
-        lr(t) = end + (peak - end) (1 - (t - W) / (T - W))^power
+        lr(t) = end + (peak - end) f((T - t) / (T - H)), with f(x) = x^power or sin^2(x pi / 2)
         """
         settings = self.settings
         if step <= self.warmup_steps:
             return settings.lr * step / self.warmup_steps
 
-        if power := DECAY_POWERS.get(settings.lr_step_epochs):
-            left = 1 - (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-            return settings.end_lr + (settings.lr - settings.end_lr) * left**power
+        if not settings.lr_drop_epochs:
+            held = max(self.warmup_steps, settings.hold_share * self.total_steps)
+            left = min(1 - (step - held) / (self.total_steps - held), 1)
+            if settings.lr_step_epochs == COSINE:
+                height = math.sin(left * math.pi / 2) ** 2
+            else:
+                height = left ** DECAY_POWERS[settings.lr_step_epochs]
+            return settings.end_lr + (settings.lr - settings.end_lr) * height
 
         drops = sum(step > self.last_step_of(epoch) for epoch in settings.lr_drop_epochs)
         return settings.lr * settings.lr_factor**drops
+
+    def average_weight(self, step: int) -> float:
+        """How far the weights' average moves towards them after this step. Mostly not at all."""
+        half_life = self.settings.average_half_life
+        interval = max((half_life or 0) // _AVERAGINGS_A_HALF_LIFE, 1)
+        return 1 - 2 ** (-interval / half_life) if half_life and step % interval == 0 else 0.0
+
+    def flops(self, network: Network) -> float:
+        """Of all training steps, over all ranks."""
+        sizes = training_sizes(self.settings)
+        total = 0
+        for part, size in enumerate(sizes):
+            first, end = (math.ceil(n * self.total_steps / len(sizes)) for n in (part, part + 1))
+            steps = max(min(end, self.final_step) - first, 0)
+            shallow = min(max(self.shallow_steps - first, 0), steps)
+            total += shallow * network.truncated(1).flops(size)
+            total += (steps - shallow) * network.flops(size)
+        return float(total * self.global_batch_size)
 
     def plans(self, rank: int, steps_done: int = 0, share: Share | None = None) -> Iterator[Plan]:
         """Every batch that is left of the run, for one rank."""
@@ -118,8 +146,11 @@ class Schedule:
                     yield replace(plan, image_size=self._image_size(last_step))
 
     def _image_size(self, step: int) -> int:
-        sizes = training_sizes(self.settings)
-        return sizes[(step - 1) * len(sizes) // self.total_steps]
+        return self._sizes[(step - 1) * len(self._sizes) // self.total_steps]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return training_sizes(self.settings)
 
 
 def training_sizes(settings: TrainSettings) -> list[int]:

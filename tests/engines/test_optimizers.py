@@ -35,6 +35,11 @@ class Formula:
                 spread = np.sqrt(v[name] / (1 - s.adam_beta2**self.t)) + s.adam_epsilon
                 w -= lr * (m[name] / (1 - s.mom**self.t) / spread + wd * w)
                 continue
+            if s.optimizer == "sgdw":  # Composer's, whose decay is lr / peak times its own constant
+                m[name] = s.mom * m[name] + g
+                w *= 1 - lr * s.wd
+                w -= lr * m[name]
+                continue
             w_norm, g_norm, trust = np.linalg.norm(w), np.linalg.norm(g), 1
             if s.optimizer == "lars" and w.ndim > 1 and w_norm > 0 and g_norm > 0:
                 trust = s.lars_eta * w_norm / (g_norm + wd * w_norm)
@@ -66,7 +71,7 @@ class Harness:
             self.weights = {name: torch.tensor(w) for name, w in weights.items()}
             for name, w in self.weights.items():  # as the model lays them out
                 self.weights[name] = w.to(memory_format=torch.channels_last) if w.dim() == 4 else w
-            self.optimizer = Optimizer(settings, self.weights)
+            self.optimizer = Optimizer(settings, self.weights, fused=engine == "triton")
             self.gradients = self.optimizer.grads.views
 
     def read(self, tensors):
@@ -201,3 +206,26 @@ def test_muon_evens_out_singular_values_that_differ_thirtyfold():
     harness.step({"conv": np.diag(np.geomspace(1, 30, 8))[..., None, None]}, 1)
     values = -np.diag(harness.read(harness.weights)["conv"][..., 0, 0])
     assert 0 < values.max() < 1.8 * values.min()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("engine", "rule"),
+    [("torch", "sgdw"), ("triton", "sgdw"), ("triton", "lars"), ("triton", "sgd")],
+)
+def test_decoupled_decay_and_the_gpu_kernel_follow_the_formula(engine, rule, dtype):
+    settings = UpdateSettings(optimizer=rule, wd=0.02, lars_eta=0.01)
+    random = np.random.default_rng(0)
+    start = draw(random, dtype)
+    harness, formula = Harness(engine, settings, start), Formula(settings, start)
+    for lr in (0.1, 0.4, 0.2):
+        gradients = draw(random, "float32", 0.1)
+        formula.step(gradients, lr)
+        harness.step(gradients, lr)
+        if dtype == "float16":
+            assert not harness.step({"dense": np.full(SHAPES["dense"], np.nan)}, 5.0)
+
+    state = harness.state()
+    for name, expected in formula.w.items():
+        assert relative_error(state["masters", name] - start[name], expected - start[name]) < 1e-4
+        assert (state["weights", name] == state["masters", name].astype(start[name].dtype)).all()

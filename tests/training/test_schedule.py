@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.model.resnet import Network
 from common.training.schedule import training_sizes
 from tests.support import schedule_of
 
@@ -78,3 +79,25 @@ def test_images_only_grow_and_never_past_the_test_size(size, a, b):
     sizes = sizes_of(f"--first-size={min(a, b)}", f"--last-size={max(a, b)}")
     assert sizes == sorted(sizes) and min(size, 32) <= sizes[0] <= sizes[-1] <= size
     assert sizes_of() == [size] * len(sizes)
+
+
+def test_cosine_decay_and_a_held_rate():
+    flags = "--num-epochs=1", "--lr=2", "--end-lr=0"
+    cosine = rates(*flags, "--lr-step-epochs=cosine", "--warmup-epochs=0.2", steps_per_epoch=10)
+    assert cosine == pytest.approx([1, *(1 + np.cos(np.pi * np.arange(9) / 8))])
+    held = "--lr-step-epochs=linear", "--warmup-epochs=0", "--hold-share=0.6"
+    assert rates(*flags, *held, steps_per_epoch=5) == pytest.approx([2, 2, 2, 1, 0])
+
+
+@given(samples, st.integers(1, 400), st.floats(0, 0.95))
+def test_a_runs_flops_are_those_of_its_steps(samples, most_steps, shallow):
+    flags = "--batch-size=7", "--num-epochs=3", "--first-size=0.4", "--zero-gamma"
+    limits = f"--max-steps={most_steps}", f"--shallow-share={shallow}"
+    schedule = schedule_of(*flags, *limits, samples=samples)
+    sizes = [plan.image_size for plan in schedule.plans(0)]
+    assert len(sizes) == min(most_steps, schedule.total_steps)
+
+    whole = Network(10)
+    networks = [whole.truncated(1)] * schedule.shallow_steps + [whole] * len(sizes)
+    expected = sum(7 * network.flops(size) for network, size in zip(networks, sizes, strict=False))
+    assert schedule.flops(whole) == expected

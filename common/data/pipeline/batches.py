@@ -47,7 +47,9 @@ def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> En
     sizes = table[:, :2]
     ordinary = table[:, 2].astype(bool)
 
-    if plan.draws is None:
+    if plan.is_whole:
+        boxes, flips = crops.whole_images(sizes)
+    elif plan.draws is None:
         boxes, flips = crops.centre_crops(sizes)
     else:
         boxes, flips = crops.random_crops(sizes, plan.draws, crop_areas)

@@ -41,3 +41,7 @@ def centre_crops(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sides = (sizes.min(axis=1, keepdims=True) * EVALUATION_FRACTION).round().clip(min=1)
     boxes = np.hstack([(sizes - sides) // 2, sides, sides]).astype(np.int32)
     return boxes, np.zeros(len(sizes), bool)
+
+
+def whole_images(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.hstack([np.zeros_like(sizes), sizes]).astype(np.int32), np.zeros(len(sizes), bool)

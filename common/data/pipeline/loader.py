@@ -14,16 +14,24 @@ from .batches import EncodedBatch, read_batch
 from .decoding import Pending
 from .sampler import Plan
 
-_Submitted = tuple[Pending, np.ndarray]
+_Submitted = tuple[Pending, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Batch:
     images: Any
     labels: np.ndarray
+    boxes: np.ndarray  # of the crops, in the images' own pixels
 
 
-class Loader(Iterator[Batch]):
+class Batches(Iterator[Batch]):
+    waited_seconds: float  # for which `next` has kept its caller
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class Loader(Batches):
     """A batch for each plan. A bad image raises when its batch is asked for."""
 
     def __init__(
@@ -51,8 +59,8 @@ class Loader(Iterator[Batch]):
         submitted = self._ahead.popleft().result()
         if submitted is None:
             raise StopIteration
-        pending, labels = submitted
-        batch = Batch(pending(), labels)
+        pending, labels, boxes = submitted
+        batch = Batch(pending(), labels, boxes)
         self.waited_seconds += time.perf_counter() - started
         return batch
 
@@ -69,4 +77,4 @@ class Loader(Iterator[Batch]):
 
     def _start(self, reading: Future[EncodedBatch | None]) -> _Submitted | None:
         encoded = reading.result()
-        return (self._submit(encoded), encoded.labels) if encoded else None
+        return (self._submit(encoded), encoded.labels, encoded.boxes) if encoded else None

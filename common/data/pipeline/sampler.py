@@ -28,8 +28,7 @@ from .crops import DRAWS_A_SAMPLE
 _ORDER_STREAM = 1
 _CROP_STREAM = 2
 _SHARE_STREAM = 3
-# NVIDIA's largest submission converges on shares of 357.
-_LEAST_SHARE = 1024
+_LEAST_SHARE = 1024  # NVIDIA's largest submission converges on shares of 357
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Plan:
     real: int
     draws: np.ndarray | None = None  # uniform numbers for random crops; None crops the centre
     image_size: int | None = None  # to resize to, if not the decoder's own
+    is_whole: bool = False  # takes no crop at all
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,12 @@ class Share:
         if hosts == 1 or not are_alike or samples < hosts * _LEAST_SHARE:
             return None
         return cls(int(cluster.host_indices[cluster.rank]), hosts, cluster.local_rank)
+
+    @classmethod
+    def of_rank(cls, cluster: Cluster, samples: int) -> "Share | None":
+        """None for one rank, or where a share would be too small to mix well."""
+        is_worth_it = cluster.size > 1 and samples >= cluster.size * _LEAST_SHARE
+        return cls(cluster.rank, cluster.size, 0) if is_worth_it else None
 
     def members(self, samples: int, seed: int) -> np.ndarray:
         """In the order in which they are stored."""
@@ -100,8 +106,11 @@ class Sampler:
                 draws=np.random.Generator(stream).random((self.batch_size, DRAWS_A_SAMPLE)),
             )
 
+    def evaluation_shard(self) -> np.ndarray:
+        """This rank's part of the set, which may be empty."""
+        return np.arange(self.rank, self.samples, self.ranks, dtype=np.int32)
+
     def evaluation(self) -> list[Plan]:
-        """This rank's shard of the set, which may be empty."""
-        shard = np.arange(self.rank, self.samples, self.ranks, dtype=np.int32)
+        shard = self.evaluation_shard()
         batches = (shard[i : i + self.batch_size] for i in range(0, len(shard), self.batch_size))
         return [Plan(np.resize(batch, self.batch_size), len(batch)) for batch in batches]

@@ -7,11 +7,11 @@ import mxnet as mx
 from mxnet import nd
 
 from ...distributed.cluster import Cluster
-from ..protocol import Placement
+from ..protocol import Device, Placement
 from .allreduce import join_horovod
 
 
-class MxnetDevice:
+class MxnetDevice(Device):
     def __init__(self, placement: Placement, cluster: Cluster) -> None:
         """Collective."""
         on_gpu = placement.gpu is not None

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ...errors import RunError
-from ...settings.schema import MachineSettings, UpdateSettings
+from ...settings.schema import MachineSettings, RecipeSettings, UpdateSettings
 from ..machine import Machine
 from ..protocol import FastPaths
 from ..selftest.isolation import failure_of
@@ -17,6 +17,7 @@ _NEWEST_GPU = (8, 9)
 
 class MxnetSupport:
     framework = "MXNet"
+    stores_images = False
 
     def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
         return _machine_obstacle(machine, ranks) or _settings_obstacle(settings)
@@ -60,6 +61,12 @@ def _settings_obstacle(settings: MachineSettings) -> str | None:
         return "stock MXNet cannot share BN statistics between ranks: leave out --bn-group"
     if isinstance(settings, UpdateSettings) and settings.optimizer == "muon":
         return "MXNet has no Muon: give --optimizer lars, with a --lr and --lars-eta that suit it"
+    if isinstance(settings, UpdateSettings) and settings.optimizer == "sgdw":
+        return "the MXNet engine has no decoupled decay for SGD: give another --optimizer"
+    if isinstance(settings, UpdateSettings) and settings.average_half_life:
+        return "the MXNet engine keeps no weight average: give --average-half-life none"
+    if isinstance(settings, RecipeSettings) and settings.store_images:
+        return "the MXNet engine stores no images: leave out --store-images"
     if settings.compile:
         return "MXNet has no compiler: leave out --compile"
     return None

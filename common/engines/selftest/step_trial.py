@@ -10,19 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.pipeline import crops
+from ...data.pipeline.stored import StoredCrops, crop_table
 from ...distributed.cluster import Cluster
 from ...distributed.hardware import keep_freed_memory
 from ...errors import RunError
 from ...model.resnet import Network, State
 from ...settings.schema import UpdateSettings
 from ..protocol import WARM_UP_STEPS, Engine, EngineConfig, Placement, repeat_batch
-from ..selection import import_engine
+from ..selection import import_engine, open_lone_device
 from ..update_rule import slot_names
 
 CLASSES = 16
 _LEAST_DISTINCT_IMAGES = 16
 _TIMES_THE_YARDSTICK = 2.0
 _ALWAYS_ALLOWED = 0.05
+_CROPS_ALLOWED = 0.01
 _TIMED_STEPS = 8
 
 
@@ -69,7 +72,26 @@ class StepTrial:
         warm_up_steps = WARM_UP_STEPS if self.placement.cuda_graph else 0
         found = self._observe(engine, state, order, warm_up_steps)
         seconds = 0.0 if self.placement.gpu is None else self._time(engine, order)
-        return Results(list(_errors(found, truth, rounded)), seconds)
+        errors = list(_errors(found, truth, rounded))
+        if self.placement.fused and self.placement.gpu is not None:
+            errors.append(self._compare_cropping())
+        return Results(errors, seconds)
+
+    def _compare_cropping(self) -> "Comparison":
+        size = self.evaluation_size
+        rows = np.arange(_LEAST_DISTINCT_IMAGES)
+        images, _ = tinted_noise(rows, size)
+        draws = np.random.default_rng(0).random((len(rows), crops.DRAWS_A_SAMPLE))
+        table = crop_table(
+            rows, *crops.random_crops(np.full((len(rows), 2), size), draws, (0.05, 1))
+        )
+
+        pixels = []
+        for placement in (self.placement, replace(self.placement, fused=False)):
+            store = open_lone_device(placement).make_store(len(rows), size)
+            store.put(rows, images)
+            pixels.append(store.read(StoredCrops(store, table, size // 2)).astype(np.float32))
+        return Comparison("crop of stored images", relative_error(*pixels), _CROPS_ALLOWED)
 
     def _engine(
         self, placement: Placement, batch: int, update: UpdateSettings | None, autotunes: bool
@@ -106,7 +128,7 @@ class StepTrial:
                 self._step(engine, ~images, labels[::-1].copy())
             engine.take_totals()
             engine.load_state(initial)
-            self._step(engine, images, labels)
+            self._step(engine, images, labels, lr=1.0)  # a step that fp32's rounding does not blur
             totals = engine.take_totals()
 
             # After one step, the optimizer's first buffer is a multiple of the gradient.
@@ -119,15 +141,23 @@ class StepTrial:
             groups[f"the backward pass at {size} px"] = {
                 f"gradient of {name}": after[f"{slot}/{name}"] for name in self.network.parameters
             }
+            if slot == "momentum" and self.placement.gpu is not None:  # which has its own kernel
+                groups[f"the update at {size} px"] = {
+                    f"step of {name}": after[name] - initial[name]
+                    for name in self.network.parameters
+                }
         return groups
 
-    def _step(self, engine: Engine, images: np.ndarray, labels: np.ndarray) -> None:
+    def _step(
+        self, engine: Engine, images: np.ndarray, labels: np.ndarray, lr: float = 1e-3
+    ) -> None:
         assert self.update
-        repeat_batch(engine, images, labels, 1e-3, self.update.accumulate)
+        repeat_batch(engine, images, labels, lr, self.update.accumulate)
 
     def _time(self, engine: Engine, order: np.ndarray) -> float:
         batches = [tinted_noise(order, size) for size in self.training_sizes]
         images, _ = tinted_noise(order, self.evaluation_size)
+        engine.load_state(calm_state(self.network))
         engine.take_totals()
         for _ in range(_TIMED_STEPS):
             for batch in batches:

@@ -29,9 +29,9 @@ class _Bucket(NamedTuple):
 
 
 class Reducer:
-    """Sums the gradients over the ranks, in three buckets of their one buffer.
+    """Sums the gradients over the ranks, in buckets of their one buffer.
 
-        buffer:  | early matrices | late matrices | vectors |
+        buffer:  | late matrices | early matrices | vectors |
 
     The late bucket goes first, while the early blocks still run backward: see trunk.py.
     """
@@ -66,8 +66,11 @@ def _buckets(grads: Gradients, config: EngineConfig) -> list[_Bucket]:
     """In the order in which they are sent."""
     matrix_rows = grads.count_matrix_rows(among=config.network.parameters)
     late_rows = grads.count_matrix_rows(among=config.network.late_parameters)
-    early, late, vectors = grads.rows.tensor_split([matrix_rows - late_rows, matrix_rows])
     dtype = wire_dtype(config.placement)
+    if dtype == torch.float32:  # what is left after the backward pass then takes a single call
+        return [_Bucket(rows, rows) for rows in grads.rows.tensor_split([late_rows])]
+
+    late, early, vectors = grads.rows.tensor_split([late_rows, matrix_rows])
     return [
         _Bucket(late, late.to(dtype)),
         _Bucket(early, early.to(dtype)),

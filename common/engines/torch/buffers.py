@@ -14,15 +14,15 @@ _ROW = 256
 
 
 class FlatBuffer:
-    """fp32 rows, with a view for each tensor in that tensor's own shape and strides.
+    """Rows, with a view for each tensor in that tensor's own shape and strides.
 
     Each takes whole rows, so a column of per-tensor factors broadcasts over them all.
     """
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, dtype: torch.dtype = torch.float32) -> None:
         device = next(iter(tensors.values())).device
         self.row_counts = [math.ceil(tensor.numel() / _ROW) for tensor in tensors.values()]
-        self.rows = torch.zeros(sum(self.row_counts), _ROW, device=device)
+        self.rows = torch.zeros(sum(self.row_counts), _ROW, dtype=dtype, device=device)
         self.views = {
             name: rows.as_strided(tensor.shape, tensor.stride())
             for (name, tensor), rows in zip(

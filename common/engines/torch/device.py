@@ -7,8 +7,9 @@ import torch
 from torch import distributed
 
 from ...distributed.cluster import Cluster
-from ..protocol import Placement
+from ..protocol import Device, Placement
 from .allreduce import join_process_group
+from .image_store import TorchImageStore
 
 
 def select_device(placement: Placement) -> torch.device:
@@ -20,10 +21,10 @@ def select_device(placement: Placement) -> torch.device:
     return device
 
 
-class TorchDevice:
+class TorchDevice(Device):
     def __init__(self, placement: Placement, cluster: Cluster) -> None:
         """Collective."""
-        self._cluster = cluster
+        self._is_fused = placement.fused and placement.gpu is not None
         self._device = select_device(placement)
         if cluster.size > 1:
             join_process_group(cluster, self._device)
@@ -31,6 +32,9 @@ class TorchDevice:
     def allreduce(self, size_bytes: int, calls: int = 1) -> float:
         values = torch.zeros(size_bytes // 4, device=self._device)
         return self._time(lambda: distributed.all_reduce(values), calls)
+
+    def make_store(self, images: int, size: int) -> TorchImageStore:
+        return TorchImageStore(images, size, self._device, self._is_fused)
 
     def _time(self, work: Callable[[], object], calls: int) -> float:
         self._drain()

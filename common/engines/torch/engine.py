@@ -12,6 +12,7 @@ from ...distributed.cluster import Cluster
 from ...errors import InputError
 from ...model.resnet import State
 from ..protocol import BenchEngine, EngineConfig, Images, Placement, Totals
+from ..update_rule import AVERAGE
 from .allreduce import join_process_group
 from .device import TorchDevice, select_device
 from .model import ResNet
@@ -69,7 +70,9 @@ class TorchEngine(BenchEngine):
         self._state = self._weights | bn_stats
 
         # The optimizer moves the weights into its buffer, so it comes before the trunk.
-        optimizer = Optimizer(config.update, self._weights) if config.update else None
+        is_fused = config.uses_kernels and placement.gpu is not None
+        optimizer = Optimizer(config.update, self._weights, is_fused) if config.update else None
+        self._optimizer = optimizer
         self._trunk = choose_trunk(config, self._model)
         self._step = None
         if optimizer:
@@ -94,6 +97,14 @@ class TorchEngine(BenchEngine):
     def average_bn_stats(self) -> None:
         if self._step:
             self._step.average_bn_stats()
+
+    def update_average(self, weight: float) -> None:
+        assert self._optimizer
+        self._optimizer.update_average(weight)
+
+    def swap_average(self) -> None:
+        assert self._optimizer
+        self._optimizer.swap_average()
 
     def queue_totals(self) -> Callable[[], Totals]:
         sums = self._step.totals if self._step else torch.zeros(3)
@@ -133,6 +144,9 @@ class TorchEngine(BenchEngine):
             self._state[name].copy_(torch.tensor(value))
             if name in self._weights:
                 self._weights[name].copy_(self._state[name])
+            average = f"{AVERAGE}/{name}"
+            if average in self._state and average not in state:  # it starts at the weights
+                self._state[average].copy_(self._state[name])
         if self._step:
             self._step.remember_bn_stats()
 

@@ -1,4 +1,4 @@
-"""LARS, SGD, AdamW and Muon with fp32 masters, on all tensors at once and with no host sync.
+"""LARS, SGD, SGDW, AdamW and Muon with fp32 masters, on all tensors at once, with no host sync.
 
 update_rule.py has the formulas of LARS, and muon.py those of Muon.
 """
@@ -18,15 +18,20 @@ from .muon import Orthogonalizer
 class Optimizer:
     """Updates `weights` in place from `grads`. fp16 weights turn on loss scaling."""
 
-    def __init__(self, settings: UpdateSettings, weights: Tensors) -> None:
+    def __init__(self, settings: UpdateSettings, weights: Tensors, fused: bool = False) -> None:
+        """`fused` takes the Triton kernel for the momentum step."""
         self._settings = settings
+        self._is_fused = fused and update_rule.slot_names(settings) == ("momentum",)
         dtypes = {weight.dtype for weight in weights.values()}
         self.scales_loss = torch.float16 in dtypes
 
-        # Matrices first, so that the tensors that decay are one run of rows.
-        weights = dict(sorted(weights.items(), key=lambda item: not is_matrix(item[1].shape)))
+        # Matrices are one run of rows, in the order of the backward pass and so of the allreduce.
+        backward = reversed(weights.items())
+        weights = dict(sorted(backward, key=lambda item: not is_matrix(item[1].shape)))
         self.grads = Gradients(weights, accumulates=settings.accumulate > 1)
         self._slots = {slot: FlatBuffer(weights) for slot in update_rule.slot_names(settings)}
+        if settings.average_half_life:
+            self._slots[update_rule.AVERAGE] = FlatBuffer(weights)
         self._masters = FlatBuffer(weights)
         self._low_precision = self._adopt(weights)
 
@@ -40,6 +45,7 @@ class Optimizer:
         decays = [update_rule.weight_decay(settings, name, shapes[name]) for name in shapes]
         self._decays = torch.tensor(decays, device=device)
         self._trusted = torch.tensor([is_matrix(shape) for shape in shapes.values()], device=device)
+        self._ones = torch.ones(len(shapes), device=device)
         row_counts = torch.tensor(self._masters.row_counts)
         self._tensor_of_row = torch.repeat_interleave(row_counts).unsqueeze(1).to(device)
 
@@ -65,26 +71,29 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: Tensor) -> Tensor:
         """Queues an update. Returns a flag on the device: 1, or 0 if the step overflowed."""
-        norms = self.grads.norms()
+        settings = self._settings
+        norms = self._ones  # which spares a pass, where nothing depends on them
+        if self.scales_loss or settings.clip_global_norm or settings.optimizer == "lars":
+            norms = self.grads.norms()
+
         is_finite = self._one
         if self.scales_loss:
             all_finite = norms.norm().isfinite()
             is_finite = self._one * all_finite
             norms = norms.where(all_finite, 1)
-            self.grads.rows.nan_to_num_(0, 0, 0)  # a rate of zero would not cancel a NaN
-        loss_scale = self.counters["loss_scale"]
-        factor = update_rule.gradient_factor(self._settings, norms.norm(), loss_scale)
+            if not self._is_fused:
+                self.grads.rows.nan_to_num_(0, 0, 0)  # a rate of zero would not cancel a NaN
+        factor = update_rule.gradient_factor(settings, norms.norm(), self.counters["loss_scale"])
 
-        if self._settings.optimizer == "adamw":
+        if settings.optimizer == "adamw":
             self._adamw(lr, factor, is_finite)
-        elif self._settings.optimizer == "muon":
+        elif settings.optimizer == "muon":
             self._muon(lr, factor, is_finite)
         else:
             self._momentum_step(lr, norms * factor, factor, is_finite)
 
-        if self._low_precision:
-            masters = [self.masters[name] for name in self._low_precision]
-            torch._foreach_copy_(list(self._low_precision.values()), masters)
+        if not self._is_fused:
+            self._refresh_low_precision()
         if self.grads.accumulates:
             self.grads.rows.zero_()
 
@@ -93,16 +102,37 @@ class Optimizer:
             update_rule.update_loss_scale(self.counters, is_finite)
         return is_finite
 
-    def _adopt(self, weights: Tensors) -> Tensors:
-        """An fp32 weight becomes its own master. Returns the others, which each step refreshes."""
-        low_precision = {}
+    @torch.no_grad()
+    def update_average(self, weight: float) -> None:
+        self._slots[update_rule.AVERAGE].rows.lerp_(self._masters.rows, weight)
+
+    @torch.no_grad()
+    def swap_average(self) -> None:
+        average = self._slots[update_rule.AVERAGE].rows
+        trained = self._masters.rows.clone()
+        self._masters.rows.copy_(average)
+        average.copy_(trained)
+        self._refresh_low_precision()
+
+    def _adopt(self, weights: Tensors) -> Tensor:
+        """An fp32 weight becomes its own master. The matrices may instead be 16-bit copies, and
+        then move into the rows that this returns."""
+        copies = {name: weight for name, weight in weights.items() if weight.dtype != torch.float32}
+        rows = self._masters.rows[:0]
+        places = dict(self.masters)
+        if copies:
+            buffer = FlatBuffer(copies, next(iter(copies.values())).dtype)
+            rows = buffer.rows
+            places |= buffer.views
+
         for name, weight in weights.items():
             self.masters[name].copy_(weight.detach())
-            if weight.dtype == torch.float32:
-                weight.data = self.masters[name]
-            else:
-                low_precision[name] = weight
-        return low_precision
+            places[name].copy_(weight.detach())
+            weight.data = places[name]
+        return rows
+
+    def _refresh_low_precision(self) -> None:
+        self._low_precision.copy_(self._masters.rows[: len(self._low_precision)])
 
     def _by_row(self, per_tensor: Tensor) -> Tensor:
         return per_tensor[self._tensor_of_row]
@@ -122,9 +152,32 @@ class Optimizer:
             step_sizes = step_sizes * trust.where(has_trust, 1)
 
         momentum = update_rule.momentum(settings, lr, self.counters["previous_lr"])
-        velocity.mul_(update_rule.select(is_finite, momentum, 1))
-        velocity.addcmul_(self.grads.rows, self._by_row(step_sizes * factor))
-        velocity.addcmul_(masters, self._by_row(step_sizes * self._decays))
+        momentum = update_rule.select(is_finite, momentum, 1)
+        gradient_steps = step_sizes * factor
+        decay_steps = step_sizes * self._decays
+        is_decoupled = settings.optimizer == "sgdw"
+
+        if self._is_fused:
+            from .gpu_kernels.update import momentum_step
+
+            momentum_step(
+                self.grads.rows,
+                velocity,
+                masters,
+                self._low_precision,
+                self._tensor_of_row,
+                gradient_steps,
+                decay_steps,
+                momentum,
+                is_finite,
+                is_decoupled,
+            )
+            return
+
+        velocity.mul_(momentum)
+        velocity.addcmul_(self.grads.rows, self._by_row(gradient_steps))
+        decayed = masters if is_decoupled else velocity
+        decayed.addcmul_(masters, self._by_row(decay_steps))
         masters.addcmul_(velocity, is_finite)
 
     def _muon(self, lr: Tensor, factor: Tensor, is_finite: Tensor) -> None:

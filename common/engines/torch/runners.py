@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.pipeline.stored import StoredCrops
 from ..protocol import EngineConfig, Images, shape_of
 from .graphs import Graphs
+from .image_store import TorchImageStore
 from .staging import StagingBuffers
 from .step import Step
 
@@ -37,20 +39,20 @@ class CpuRunner:
 
     def accumulate(self, step: Step, images: Images, labels: np.ndarray) -> None:
         with self._busy():
-            step.accumulate(torch.from_numpy(images), _as_int64(labels), self._forward_done)
+            step.accumulate(_pixels(images), _as_int64(labels), self._forward_done)
 
     def train(self, step: Step, images: Images, labels: np.ndarray, lr: float) -> None:
         lr_tensor = torch.tensor([lr], dtype=torch.float32)
         with self._busy():
-            step.train(torch.from_numpy(images), _as_int64(labels), lr_tensor, self._forward_done)
+            step.train(_pixels(images), _as_int64(labels), lr_tensor, self._forward_done)
 
     def forward(self, model: Callable[[Tensor], None], images: Images) -> None:
         with self._busy():
-            model(torch.from_numpy(images))
+            model(_pixels(images))
 
     def predict(self, model: Callable[[Tensor], Tensor], images: Images) -> Tensor:
         with self._busy():
-            return model(torch.from_numpy(images))
+            return model(_pixels(images))
 
     def to_host(self, values: Tensor) -> Callable[[], np.ndarray]:
         return values.clone().numpy
@@ -150,7 +152,10 @@ class GpuRunner:
         shape = shape_of(images)
         if shape not in self._staging:
             self._staging[shape] = StagingBuffers(shape, self._copy_stream)
-        return self._staging[shape].feed(images)
+        staging = self._staging[shape]
+        if isinstance(images, StoredCrops):
+            return _crop(images, staging.images)
+        return staging.feed(images)
 
     def _feed_training(self, images: Images, labels: np.ndarray) -> Tensor:
         pixels = self._feed(images)
@@ -173,6 +178,15 @@ class GpuRunner:
         if len(self._spans) > _SPANS_KEPT:
             self._busy_seconds += _seconds_of(self._spans.popleft())
         return result
+
+
+def _pixels(images: Images) -> Tensor:
+    return _crop(images) if isinstance(images, StoredCrops) else torch.from_numpy(images)
+
+
+def _crop(crops: StoredCrops, out: Tensor | None = None) -> Tensor:
+    assert isinstance(crops.store, TorchImageStore)
+    return crops.store.crop(crops, out)
 
 
 def _seconds_of(span: Span) -> float:

@@ -29,7 +29,7 @@ class StagingBuffers:
     """For batches of one image size. Two slots take turns."""
 
     def __init__(self, shape: tuple[int, ...], copy_stream: torch.cuda.Stream) -> None:
-        self._images = torch.empty(shape, dtype=torch.uint8, device="cuda")
+        self.images = torch.empty(shape, dtype=torch.uint8, device="cuda")
         self._slots = deque(_Slot(shape) for _ in range(2))
         self._copy_stream = copy_stream
 
@@ -44,6 +44,6 @@ class StagingBuffers:
             torch.cuda.current_stream().wait_stream(self._copy_stream)
         else:
             images.copy_to_external(ctypes.c_void_p(slot.on_device.data_ptr()))
-        self._images.copy_(slot.on_device)
+        self.images.copy_(slot.on_device)
         slot.free.record()
-        return self._images
+        return self.images

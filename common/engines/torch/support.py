@@ -9,6 +9,7 @@ _AMPERE = (8, 0)  # the first with bf16, and with the asynchronous copies that t
 
 class TorchSupport:
     framework = "PyTorch"
+    stores_images = True
 
     def obstacle(self, settings: MachineSettings, machine: Machine, ranks: int) -> str | None:
         if "torch" not in machine.packages:
