@@ -177,7 +177,7 @@ def profile(options):
     context = make_context(options, Cluster())
     context = context.with_proven_step(Network(2), [context.settings.image_size], print)
     engine = start(context, Network(1000))
-    step = timing.synthetic_step(engine, context, context.settings)
+    step = timing.synthetic_step(engine, context.settings, context.batching)
     for _ in range(WARM_UP_STEPS):
         step()
     engine.take_totals()

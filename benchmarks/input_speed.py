@@ -61,7 +61,7 @@ def ours(name, data, decoder, options):
     words = ["--data-train", data, "--image-shape", options.size, "--batch-size", options.batch]
     words += ["--dali-threads", options.threads, "--seconds", options.seconds, "--device", "cpu"]
     rates = json.loads(
-        python("-m", "common", "bench", "input", *words, "--decoder", decoder, "--json")
+        python("-m", "common", "bench", "input", "--cached", *words, "--decoder", decoder, "--json")
     )
     host = {f"{name}, host's share": rates["host_images_per_second"]} if decoder == "dali" else {}
     return {name: rates["images_per_second"]} | host

@@ -117,7 +117,7 @@ def costs_of_the_loop(run):
 
 
 if __name__ == "__main__":
-    device = SimpleNamespace(allreduce=lambda size_bytes: 0.0)
+    device = SimpleNamespace(allreduce=lambda size_bytes: lambda: None, wait=lambda: None)
     module = SimpleNamespace(start=WaitingEngine, open_device=lambda *_: device)
     selection._import = lambda placement: module
     decoder = SimpleNamespace(description="a stand-in", submit=lambda batch: lambda: None)

@@ -28,6 +28,7 @@ COMMANDS = {
     "verify": "decode a whole data set and name every bad image",
     "bench": "time a part of training alone",
     "doctor": "check that this machine or job can train",
+    "accept": "check a cluster with the real workload, and give a verdict",
     "series": "do several runs in turn, under mpirun, Slurm or Docker",
     "score": "give the benchmark's score for a set of runs",
     "report": "draw one or more runs on an HTML page",

@@ -138,10 +138,11 @@ def fit(
         watchdog.heartbeat("saving")
         checkpoints.save(engine, loop.step, recorder.summary.seconds or 0.0)
         checkpoints.wait()
+        joules = recorder.monitor.total_joules(cluster)
         with cluster.sync_errors():
             if cluster.is_root and status is not Status.STOPPED:
                 _save_model(run_dir, loop, data.train)
-            recorder.finish(status)
+            recorder.finish(status, joules)
     return recorder.summary
 
 

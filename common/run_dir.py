@@ -71,6 +71,8 @@ class Summary:
     classes: int | None = None
     train_samples: int | None = None
     seed: int | None = None
+    gpu_joules: float | None = None
+    gpu_joules_to_target: float | None = None
     stragglers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     seconds: float | None = None
     error: str | None = None

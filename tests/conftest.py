@@ -3,7 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import CpuPath, write_class_folders
+from common import fit
+from common.cli import main
+from common.training.evaluation import Evaluator, Score
+from tests.support import SHALLOW, CpuPath, small_run, write_class_folders
 
 os.environ["TRITON_INTERPRET"] = "1"  # read as Triton loads
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -43,3 +46,18 @@ def tiny(tmp_path_factory):
     write_class_folders(root / "train", 7)
     write_class_folders(root / "val", 2, first_seed=100)
     return root
+
+
+@pytest.fixture
+def in_process(monkeypatch, tiny, tmp_path):
+    """Runs the real loop on a shallow network, with the accuracies that a test dictates."""
+    monkeypatch.setattr(fit, "Network", lambda classes: type(SHALLOW)(classes, SHALLOW.stages))
+
+    def train(*flags, accuracies=None):
+        if accuracies:
+            scores = (Score(round(1000 * top1), 1000, 1000) for top1 in accuracies)
+            monkeypatch.setattr(Evaluator, "score", lambda *_: next(scores))
+        words = [*small_run(tiny, tmp_path / "out"), "--engine", "torch", "--threads", 1, *flags]
+        return main(list(map(str, words))), tmp_path / "out"
+
+    return train

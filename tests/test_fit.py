@@ -25,16 +25,15 @@ from common.data.pipeline.sampler import Sampler
 from common.mlperf import rules
 from common.model.resnet import PIXEL_MEAN, PIXEL_STD
 from common.training import datasets, loop
-from common.training.evaluation import Evaluator, Score
 from common.training.recorder import Recorder
 from tests.support import (
     CLASSES,
     ROOT,
-    SHALLOW,
     events,
     launch,
     load,
     metrics,
+    parse,
     relative_error,
     rn50,
     scalars,
@@ -146,21 +145,6 @@ def test_a_bad_image_stops_every_rank_with_its_name(tiny, tmp_path, split, engin
     assert done.returncode == 2
     assert done.stderr.count(f"{bad}: it cannot be decoded") == 1
     assert json.loads((tmp_path / "out/summary.json").read_text())["status"] == "failed"
-
-
-@pytest.fixture
-def in_process(monkeypatch, tiny, tmp_path):
-    """Runs the real loop on a shallow network, with the accuracies that a test dictates."""
-    monkeypatch.setattr(fit, "Network", lambda classes: type(SHALLOW)(classes, SHALLOW.stages))
-
-    def train(*flags, accuracies=None):
-        if accuracies:
-            scores = (Score(round(1000 * top1), 1000, 1000) for top1 in accuracies)
-            monkeypatch.setattr(Evaluator, "score", lambda *_: next(scores))
-        words = [*small_run(tiny, tmp_path / "out"), "--engine", "torch", "--threads", 1, *flags]
-        return main(list(map(str, words))), tmp_path / "out"
-
-    return train
 
 
 def test_it_learns_and_stops_at_the_target(in_process, capsys):
@@ -295,3 +279,22 @@ def test_a_terminal_gets_a_progress_bar_even_through_mpirun(tiny, tmp_path):
     script = "import pty, sys; pty.spawn(sys.argv[1:])"
     shown = launch("-c", script, *command, input="", env=os.environ | {"TERM": "xterm"}).stdout
     assert "━" in shown and "6/6" in shown and "images/s" in shown
+
+
+@pytest.mark.slow
+def test_a_rehearsal_on_made_up_imagenet_trains_as_a_closed_run_but_is_open(in_process, tmp_path):
+    assert main(["prepare", "synthetic:imagenet", str(tmp_path / "data"), "--fraction=0.002"]) == 0
+    train = load(tmp_path / "data/train.rec")
+    assert (len(train), train.class_count, train.synthetic) == (2562, 1000, True)
+    assert (tmp_path / "data/train.rec").stat().st_size / 2562 == pytest.approx(110e3, rel=0.2)
+
+    data = [f"--data-{split}={tmp_path}/data/{split}.rec" for split in ("train", "val")]
+    status, folder = in_process("--config=imagenet-8xh100", *data, "--max-steps=3")
+    assert (status, values(folder)["submission_division"]) == (0, "open")
+    assert [row["step"] for row in metrics(folder, "step")] == [3]
+
+    settings = parse("--config=imagenet-8xh100", *data)
+    division = rules.Division.decide(
+        settings, 3200, rules.DataProfile(1281167, 50000, 1000, synthetic=True)
+    )
+    assert (division.is_closed, division.keeps_the_method) == (False, True)

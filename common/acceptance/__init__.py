@@ -1,1 +1,1 @@
-"""Checks and timings of a machine, for `rn50 doctor` and `rn50 bench`."""
+"""Checks and timings of a machine, for `rn50 accept`, `doctor` and `bench`."""

@@ -1,77 +1,74 @@
-"""Times an engine's work on synthetic images, for `rn50 bench`."""
+"""Times work on every rank at once, for `rn50 bench`, `doctor` and `accept`."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
+from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
-from ..engines.protocol import WARM_UP_STEPS, BenchEngine, repeat_batch
-from ..files import writing
-from ..settings.schema import BenchStepSettings
-from ..training.context import RunContext
+from ..engines.protocol import WARM_UP_STEPS, Engine, Work, repeat_batch
+from ..settings.schema import Batching, BenchStepSettings
 
-_LEAST_ROUNDS = 3
-_ROUND_SECONDS = 0.5  # long enough that waiting for the device at its end costs nothing
+STEP_DEFAULTS = {"batch_size": 32, "global_batch_size": None}
 _LR = 1e-4  # small enough that no optimizer diverges on noise
 
 
-class Seconds(NamedTuple):
-    median: float
-    least: float
-    most: float
+@dataclass(frozen=True)
+class Timer:
+    """Times rounds of calls. The ranks start each round together, and make equally many calls."""
+
+    work: Work
+    wait: Callable[[], object]
+    cluster: Cluster
+    watchdog: Watchdog
+    calls: int = 1
+
+    def calibrated(self, round_seconds: float, on_gpu: bool) -> "Timer":
+        """Warms up, and finds how many calls fill a round. Collective."""
+        self.watchdog.heartbeat("the warm-up", may_compile=True)
+        for _ in range(WARM_UP_STEPS if on_gpu else 1):
+            self.work()
+        self.wait()
+
+        # One call alone would also time the wait for it.
+        calls = 1
+        while True:
+            timer = Timer(self.work, self.wait, self.cluster, self.watchdog, calls)
+            (seconds,) = self.cluster.allreduce_max(timer.round())
+            if seconds * calls >= round_seconds / 8:
+                calls = max(round(round_seconds / seconds), 1)
+                return Timer(self.work, self.wait, self.cluster, self.watchdog, calls)
+            calls = max(4 * calls, math.ceil(round_seconds / 8 / max(seconds, 1e-6)))
+
+    def round(self, under_load: Callable[[], object] = lambda: None) -> float:
+        """This rank's seconds for one call. Collective."""
+        self.cluster.barrier()
+        started = time.perf_counter()
+        for _ in range(self.calls):
+            self.work()
+            self.watchdog.heartbeat("the timing")
+        under_load()
+        self.wait()
+        return (time.perf_counter() - started) / self.calls
+
+    def rates(self, rounds: int, amount: float = 1.0) -> np.ndarray:
+        """ranks x rounds, of `amount` a call, each second. It has no rows but on rank 0."""
+        return self.cluster.gather_array(amount / np.array([self.round() for _ in range(rounds)]))
 
 
 def synthetic_step(
-    engine: BenchEngine, context: RunContext, settings: BenchStepSettings
-) -> Callable[[], object]:
+    engine: Engine, settings: BenchStepSettings, batching: Batching, seed: int = 0
+) -> Work:
     """The calls that the loop makes for a step, or for a batch of an evaluation."""
-    random = np.random.default_rng(context.cluster.rank)
-    batching = context.batching
+    random = np.random.default_rng(seed)
     size = settings.image_size
     images = random.integers(0, 256, (batching.batch_size, size, size, 3), np.uint8)
     labels = random.integers(settings.num_classes, size=batching.batch_size)
 
     if settings.evaluate:
-        return partial(engine.logits, images)
+        return partial(engine.queue_logits, images)
     return partial(repeat_batch, engine, images, labels, _LR, batching.micro_batches)
-
-
-def measure(
-    work: Callable[[], object],
-    engine: BenchEngine,
-    context: RunContext,
-    settings: BenchStepSettings,
-    watchdog: Watchdog,
-) -> Seconds:
-    """What one call takes on the slowest rank. Collective."""
-    cluster = context.cluster
-
-    def timed(calls: int) -> float:
-        started = time.perf_counter()
-        for _ in range(calls):
-            work()
-        engine.take_totals()
-        (slowest,) = cluster.allreduce_max(time.perf_counter() - started)
-        watchdog.heartbeat("the timing")
-        return slowest / calls
-
-    timed(WARM_UP_STEPS if context.placement.gpu is not None else 1)
-    rounds = [timed(1)]
-    calls = math.ceil(_ROUND_SECONDS / rounds[0])
-    if calls > 1:
-        rounds.clear()
-    while len(rounds) < _LEAST_ROUNDS or sum(rounds) * calls < settings.seconds:
-        rounds.append(timed(calls))
-
-    if path := settings.profile:
-        with cluster.sync_errors(), writing(path):
-            path.touch()
-        with engine.tracing(path) if cluster.is_root else nullcontext():
-            timed(2)
-    return Seconds(statistics.median(rounds), min(rounds), max(rounds))

@@ -1,12 +1,17 @@
 """Time a part of training alone: the `step` on made-up images, its `allreduce`, or the `input`."""
 
+import statistics
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..acceptance import timing
+import numpy as np
+
+from ..acceptance.timing import STEP_DEFAULTS, Timer, synthetic_step
+from ..data.dataset import Dataset
 from ..data.formats.sources import open_dataset
 from ..data.pipeline.batches import EncodedBatch
 from ..data.pipeline.decoding import DecoderConfig, Pending
@@ -18,21 +23,30 @@ from ..distributed.failures import explain
 from ..distributed.gpus import claim_gpu
 from ..distributed.versions import machine_identity
 from ..distributed.watchdog import Watchdog
-from ..engines.protocol import BenchEngine
+from ..engines.protocol import BenchEngine, Work
 from ..engines.selftest.decoder_trial import prove_decoder
 from ..engines.selftest.ladder import SelfTest
 from ..errors import Exit, InputError
+from ..files import writing
 from ..model.resnet import Network
 from ..settings.fields import fields_of, flag
 from ..settings.parser import Parser, resolve
 from ..settings.schema import BenchInputSettings, BenchStepSettings
 from ..terminal import Terminal
 from ..training.context import RunContext, device_capacity
+from ..training.stragglers import describe_straggler, find_straggler
 
 _HOST_TIME_FRACTION = 0.25
-_STEP_DEFAULTS = {"batch_size": 32, "global_batch_size": None}
+_LEAST_ROUNDS = 3
+_ROUND_SECONDS = 0.5  # long enough that waiting for the device at its end costs nothing
 
 Result = tuple[dict[str, Any], str]
+
+
+class Seconds(NamedTuple):
+    median: float
+    least: float
+    most: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +78,7 @@ def _time_engine(
     arguments: Namespace, cluster: Cluster, terminal: Terminal, watchdog: Watchdog
 ) -> Result:
     with cluster.sync_errors():
-        settings = resolve(BenchStepSettings, arguments, **_STEP_DEFAULTS)
+        settings = resolve(BenchStepSettings, arguments, **STEP_DEFAULTS)
         if arguments.part == "allreduce" and cluster.size == 1:
             raise InputError("an allreduce takes several ranks: mpirun -n 2 rn50 bench allreduce")
         if settings.profile and settings.profile.exists():
@@ -101,11 +115,40 @@ def _time_engine(
     return values, f"{context.describe(engine)}\n{line}"
 
 
+def _measure(
+    work: Work,
+    engine: BenchEngine,
+    context: RunContext,
+    settings: BenchStepSettings,
+    watchdog: Watchdog,
+) -> tuple[Seconds, dict[str, Any] | None]:
+    """What one call takes on the slowest rank, and any straggler. Collective."""
+    cluster = context.cluster
+    forward_seconds = []
+
+    def wait() -> None:
+        forward_seconds.append(engine.take_totals().forward_seconds)
+
+    timer = Timer(work, wait, cluster, watchdog).calibrated(_ROUND_SECONDS, bool(context.gpu))
+    rounds: list[float] = []
+    while len(rounds) < _LEAST_ROUNDS or sum(rounds) * timer.calls < settings.seconds:
+        rounds += cluster.allreduce_max(timer.round())
+    alone = cluster.gather_array(np.median(forward_seconds[-len(rounds) :], keepdims=True))
+    straggler = find_straggler(alone.ravel(), len(rounds), cluster) if cluster.is_root else None
+
+    if path := settings.profile:
+        with cluster.sync_errors(), writing(path):
+            path.touch()
+        with engine.tracing(path) if cluster.is_root else nullcontext():
+            replace(timer, calls=2).round()
+    return Seconds(statistics.median(rounds), min(rounds), max(rounds)), straggler
+
+
 def _time_step(
     engine: BenchEngine, context: RunContext, settings: BenchStepSettings, watchdog: Watchdog
 ) -> Result:
-    step = timing.synthetic_step(engine, context, settings)
-    seconds = timing.measure(step, engine, context, settings, watchdog)
+    step = synthetic_step(engine, settings, context.batching, seed=context.cluster.rank)
+    seconds, straggler = _measure(step, engine, context, settings, watchdog)
 
     batching = context.batching
     if settings.evaluate:
@@ -115,6 +158,7 @@ def _time_step(
         "images_per_second": images / seconds.median,
         "batch_size": batching.batch_size,
         "image_size": settings.image_size,
+        "straggler": straggler,
         "seconds": seconds._asdict(),
     }
     line = (
@@ -123,6 +167,8 @@ def _time_step(
         f"{'evaluation' if settings.evaluate else 'training'} at {settings.image_size} px, "
         f"batch {batching.batch_size}"
     )
+    if straggler:
+        line += f"\n{describe_straggler(straggler, context.cluster)}"
     return values, line
 
 
@@ -130,7 +176,7 @@ def _time_allreduce(
     engine: BenchEngine, context: RunContext, settings: BenchStepSettings, watchdog: Watchdog
 ) -> Result:
     gigabytes = engine.reduce_gradients() / 1e9
-    seconds = timing.measure(engine.reduce_gradients, engine, context, settings, watchdog)
+    seconds, _ = _measure(engine.reduce_gradients, engine, context, settings, watchdog)
 
     bandwidth = gigabytes / seconds.median
     values = {
@@ -162,7 +208,7 @@ def _time_input(
         decoder = config.start()
     sampler = Sampler(len(data), batch_size, cluster.rank, cluster.size)
 
-    def job_speed(stage: Callable[[EncodedBatch], Pending], seconds: float) -> float:
+    def job_speed(data: Dataset, stage: Callable[[EncodedBatch], Pending], seconds: float) -> float:
         """Ranks train in step, so the slowest sets the pace."""
         with cluster.sync_errors():
             depth = settings.dali_prefetch_queue
@@ -170,17 +216,21 @@ def _time_input(
         (slowest,) = cluster.allreduce_min(speed)
         return slowest * cluster.size
 
-    decoded = job_speed(decoder.submit, settings.seconds)
-    host_alone = job_speed(decoder.hand_over, settings.seconds * _HOST_TIME_FRACTION)
+    with cluster.sync_errors():
+        stored = data if settings.cached else data.cold(drops_files=cluster.local_rank == 0)
+    decoded = job_speed(stored, decoder.submit, settings.seconds)
+    host_alone = job_speed(data, decoder.hand_over, settings.seconds * _HOST_TIME_FRACTION)
     values = {
         "images_per_second": decoded,
         "host_images_per_second": host_alone,
+        "cached": settings.cached,
         "decoder": decoder.description,
         "ranks": cluster.size,
         "threads": config.threads,
     }
     line = (
-        f"{decoded:,.0f} images/s at {settings.image_size} px by {decoder.description}, "
+        f"{decoded:,.0f} images/s from {'the page cache' if settings.cached else 'storage'} "
+        f"at {settings.image_size} px by {decoder.description}, "
         f"{cluster.size} rank(s) of {config.threads} thread(s); "
         f"the host alone: {host_alone:,.0f} images/s"
     )

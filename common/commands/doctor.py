@@ -28,13 +28,10 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
 
     # What several ranks found alike is said once.
     said: dict[str, list[int]] = defaultdict(list)
-    faulty: dict[str, list[int]] = defaultdict(list)
     for rank, found in enumerate(ranks):
         for name, value in found.properties.items():
             title = name.replace("_mb", " (MB)").replace("_", " ")
             said[f"{title}: {_in_words(value)}"].append(rank)
-        for fault in found.faults:
-            faulty[fault].append(rank)
 
     def located(line: str, where: list[int]) -> str:
         return (
@@ -49,8 +46,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
             f"{1000 * allreduce['seconds']:.0f} ms, {allreduce['gigabytes_per_second']:.2f} GB/s"
         )
 
-    faults = [located(fault, where) for fault, where in faulty.items()]
-    faults += diagnosis.compare_ranks(ranks)
+    faults = [located(fault, where) for where, fault in diagnosis.all_faults(ranks)]
     terminal.result(
         {"ranks": [found.properties for found in ranks], "allreduce": allreduce, "faults": faults},
         "\n".join(f"Fault: {fault}" for fault in faults) or "No faults found.",

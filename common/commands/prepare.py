@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..data.classes import align_with_training
 from ..data.dataset import Dataset
+from ..data.formats import synthetic
 from ..data.formats.sources import open_dataset
 from ..data.formats.split_names import split_of
 from ..data.formats.splits import find_splits
@@ -26,7 +27,9 @@ from ..terminal import Terminal
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "source", type=Path, help="a data set in any form, or a folder with two splits"
+        "source",
+        type=Path,
+        help="a data set in any form, a folder with two splits, or synthetic:imagenet",
     )
     parser.add_argument("output", type=Path, help="a folder, or for one set a .rec file")
     parser.add_settings(PrepareSettings)
@@ -81,6 +84,14 @@ def _open_sources(
         return data
 
     is_file = output.suffix == ".rec"
+    if str(source) == synthetic.SOURCE:
+        if is_file:
+            raise InputError(f"{source} has two splits, so the output must be a folder")
+        made_up = synthetic.synthetic_imagenet(settings.fraction or 1)
+        return {output / f"{split}.rec": data for split, data in made_up.items()}
+    if settings.fraction:
+        raise InputError(f"--fraction is for {synthetic.SOURCE} alone")
+
     with reading(source):
         splits = find_splits(source)
     if splits is None:

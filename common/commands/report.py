@@ -11,6 +11,7 @@ from ..mlperf.reader import read_logs
 from ..mlperf.submission import folder_name
 from ..report import page
 from ..report.history import History
+from ..report.layout import GENERATOR
 from ..report.tensorboard import Board
 from ..settings.parser import Parser, resolve
 from ..settings.schema import ReportSettings
@@ -54,7 +55,7 @@ def _refuse_to_replace(path: Path, board_folder: Path | None) -> None:
     with reading(path):
         if path.exists():
             with path.open("rb") as file:
-                if page.GENERATOR.encode() not in file.read(_HEAD_BYTES):
+                if GENERATOR.encode() not in file.read(_HEAD_BYTES):
                     raise InputError(f"{path} is not a report of rn50's; give another --output")
         if board_folder and board_folder.exists() and any(board_folder.iterdir()):
             raise InputError(f"{board_folder} is not empty; give another --tensorboard")

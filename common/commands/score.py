@@ -1,12 +1,14 @@
 """Give the benchmark's score for five or more ResNet runs, and each run's figures."""
 
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..distributed.cluster import Cluster
 from ..mlperf.reader import Log, read_logs
 from ..mlperf.scoring import Score, score
+from ..mlperf.system import nearest_published
 from ..settings.parser import Parser, resolve
 from ..settings.schema import RuleSettings
 from ..terminal import Terminal
@@ -45,7 +47,12 @@ def describe(logs: list[Log], result: Score) -> tuple[dict[str, Any], str]:
         remark = log.failure or ("is outside the window" if result.window and not counted else "")
         lines.append(f"{''.join(cells)}  {log.path} {remark}".rstrip())
 
+    nearest = nearest_published(result.window[0], result.minutes) if result.minutes else None
+    if nearest:
+        lines.append(nearest.describe())
+
     values = {
+        "nearest_published": nearest and asdict(nearest),
         "minutes": result.minutes,
         "unscaled_minutes": result.unscaled_minutes,
         "scaling_factor": result.scaling,

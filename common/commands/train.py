@@ -20,7 +20,7 @@ from ..settings import nvidia
 from ..settings.fields import convert, fields_of, flag
 from ..settings.parser import Parser, resolve
 from ..settings.presets import BY_GPU_COUNT
-from ..settings.proven import nearest_preset
+from ..settings.proven import take_nearest_preset
 from ..settings.schema import MAX_BATCH, DryRunSettings, MachineSettings, TrainSettings
 from ..terminal import Terminal
 from ..training import dry_run
@@ -97,22 +97,12 @@ def _resolve(
     if idle := nvidia.check_flags(arguments):
         terminal.say(f"No effect, as they tune NVIDIA's own code: {' '.join(idle)}")
     if arguments.config == BY_GPU_COUNT:
-        _take_nearest_preset(arguments, ranks, terminal)
+        terminal.say(take_nearest_preset(arguments, ranks))
     if saved := _saved_config(arguments):
         arguments.config = str(saved)
     if mode.dry_run:  # a plan needs no data
         defaults |= dict.fromkeys(("data_train", "data_val"), dry_run.NO_DATA)
     return resolve(TrainSettings, arguments, **defaults)
-
-
-def _take_nearest_preset(arguments: Namespace, ranks: int, terminal: Terminal) -> None:
-    choice = nearest_preset(ranks)
-    arguments.config = choice.name
-    line = f"Recipe for {ranks:,} rank(s): {choice.name}"
-    if choice.is_rounded and not {"batch_size", "global_batch_size"} & vars(arguments).keys():
-        arguments.global_batch_size = choice.global_batch_size
-        line += f", with its global batch rounded to {choice.global_batch_size:,}"
-    terminal.say(line)
 
 
 def _saved_config(arguments: Namespace) -> Path | None:

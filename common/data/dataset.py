@@ -1,23 +1,25 @@
 """The one index that every source becomes: arrays, with no Python object for a sample."""
 
 import bisect
+import mmap
 import os
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from ..errors import InputError
-from ..files import Progress
+from ..files import Progress, reading
 from .bulk_read import MAX_RANGES, read_ranges
 
 MAX_SAMPLES = 200_000_000
 MAX_IMAGE_BYTES = 128 << 20
 WHOLE_FILE = -1
+_MOST_FILES_DROPPED = 4096
 UNREAD = -2  # the label of a record that nothing has looked at yet
 
 Extent = tuple[str, int, int]  # file, offset, and length or WHOLE_FILE
@@ -78,6 +80,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     resized: bool = False
     synthetic: bool = False
+    is_cold: bool = False  # whatever is read is first dropped from the page cache
     # For labels that are UNREAD: the number that they must stay below, and why.
     label_limit: tuple[int, str] | None = None
 
@@ -119,7 +122,7 @@ class Dataset:
         for start in range(0, len(samples), MAX_RANGES):
             group = samples[start : start + MAX_RANGES]
             try:
-                stored = _read_extents(self.store.extents(group))
+                stored = _read_extents(self.store.extents(group), self.is_cold)
                 images += map(self.store.unwrap, group.tolist(), stored)
             except (BadImage, OSError) as error:
                 if len(group) == 1:
@@ -127,6 +130,18 @@ class Dataset:
                 del images[start:]
                 images += (self.read(one)[0] for one in group[:, None])  # to name the culprit
         return images
+
+    def cold(self, drops_files: bool) -> "Dataset":
+        """For timing storage. One rank of each host drops whole files, as the kernel may hold them
+        in pieces larger than a record."""
+        probes = np.unique(np.linspace(0, len(self) - 1, _MOST_FILES_DROPPED).astype(int))
+        extents = self.store.extents(probes) if drops_files else []
+        for path in {path for path, _, length in extents if length != WHOLE_FILE}:
+            with reading(path), open(path, "rb") as file:
+                with suppress(OSError):  # a read-only file system may refuse
+                    os.fdatasync(file.fileno())  # pages that were just written cannot be dropped
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return replace(self, is_cold=True)
 
     def labels_of(self, samples: np.ndarray) -> np.ndarray:
         """Of samples that have been read."""
@@ -174,7 +189,7 @@ def refuse_too_many(count: int, path: Path) -> None:
         raise InputError(f"{path} holds more than the limit of {MAX_SAMPLES:,} images")
 
 
-def _read_extents(extents: list[Extent]) -> list[memoryview]:
+def _read_extents(extents: list[Extent], is_cold: bool) -> list[memoryview]:
     with ExitStack() as stack:
         descriptors: dict[str, int] = {}
         ranges = []
@@ -188,4 +203,8 @@ def _read_extents(extents: list[Extent]) -> list[memoryview]:
             if length > MAX_IMAGE_BYTES:
                 raise BadImage(f"its {length:,} bytes exceed the limit of {MAX_IMAGE_BYTES:,}")
             ranges.append((descriptor, offset, length))
+            if is_cold:  # the kernel drops only pages that lie wholly inside
+                first = offset - offset % mmap.PAGESIZE
+                size = offset + length - first + mmap.PAGESIZE
+                os.posix_fadvise(descriptor, first, size, os.POSIX_FADV_DONTNEED)
         return read_ranges(ranges)

@@ -54,6 +54,7 @@ class Cluster:
             comm.Allgather(names[:1].tobytes(), names.view(np.uint8))
         distinct, self.host_indices = np.unique(names, return_inverse=True)
         self.hosts: list[str] = [name.decode() for name in distinct]
+        self.is_job_on_one_host = len(self.hosts) == 1
 
         host_index = int(self.host_indices[self.rank])
         self._host_comm = comm and comm.Split(host_index, self.rank)
@@ -77,6 +78,13 @@ class Cluster:
         twin = copy.copy(self)
         twin.comm = self.comm and self.comm.Dup()
         return twin
+
+    def split(self, group: int) -> "Cluster":
+        """The ranks that give the same number. Collective."""
+        comm = self.comm and self.comm.Split(group, self.rank)
+        part = Cluster(comm if comm and comm.size > 1 else None, self.timeout_seconds)
+        part.is_job_on_one_host = self.is_job_on_one_host
+        return part
 
     def local_allgather(self, value: T) -> list[T]:
         """The values of this host's ranks."""

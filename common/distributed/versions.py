@@ -15,6 +15,7 @@ from .gpus import Gpu
 PACKAGES = (
     *("numpy", "mpi4py", "mpich", "mxnet", "mxnet-cu112", "horovod", "torch", "triton", "numba"),
     *("nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "nvidia-nvimgcodec-cu12"),
+    *("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
     *("nvidia-dali-cuda110", "nvidia-dali-cuda120", "pillow", "mlperf-logging"),
 )
 

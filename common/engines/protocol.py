@@ -18,6 +18,7 @@ from .machine import Machine
 # uint8 pixels, batch x height x width x RGB: a NumPy array, a DALI tensor list on the GPU, or the
 # `StoredCrops` that stand for them.
 Images = Any
+Work = Callable[[], object]
 
 # On a GPU, two steps compile and autotune, and the third runs as all later ones will.
 WARM_UP_STEPS = 3
@@ -85,7 +86,7 @@ class EngineConfig:
     placement: Placement
     cluster: Cluster
     update: UpdateSettings | None = None  # None builds an engine that only predicts
-    autotunes: bool = True  # which a few steps would not repay
+    autotunes: bool = True  # without it, the plain path's kernels are the deterministic ones
 
     @property
     def uses_kernels(self) -> bool:
@@ -178,10 +179,21 @@ def repeat_batch(
 
 
 class Device(Protocol):
-    """A rank's device and its links to the others, with no network on it."""
+    """A rank's device and its links to the others. Each call of a `Work` only queues it."""
 
-    def allreduce(self, size_bytes: int, calls: int = 1) -> float:
-        """The seconds of one sum of that many bytes over the ranks. Collective."""
+    def allreduce(self, size_bytes: int) -> Work:
+        """A sum over the ranks, through the library that reduces gradients. Collective."""
+
+    def matmul(self, size: int) -> Work:
+        """A product of square matrices, in the run's precision."""
+
+    def copy(self, size_bytes: int) -> Work:
+        """Within the device's memory."""
+
+    def wait(self) -> None: ...
+
+    def disconnect(self) -> None:
+        """So that the rank can join another group. Collective."""
 
     def make_store(self, images: int, size: int) -> ImageStore:
         """Room for that many square images, if the engine `stores_images`."""

@@ -62,7 +62,8 @@ def connect(placement: Placement, cluster: Cluster, watchdog: Watchdog) -> Devic
         device: Device = module.open_device(placement, cluster)
         if cluster.size > 1:
             watchdog.heartbeat(f"the first allreduce through {library}")
-            device.allreduce(_FIRST_ALLREDUCE_BYTES)
+            device.allreduce(_FIRST_ALLREDUCE_BYTES)()
+            device.wait()
             cluster.barrier()
     return device
 

@@ -1,4 +1,10 @@
-"""NVIDIA's accuracy curve on ImageNet, and whether a run has fallen well behind it."""
+"""The published results to compare with: each system's score, and NVIDIA's accuracy curve."""
+
+import csv
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -17,10 +23,61 @@ CURVE = {
     31: 0.749,
     35: 0.759,
 }
+_RESULTS = Path(__file__).with_name("results_v4.0.csv")
 _SCHEDULE_EPOCHS = 37
 # Runs scatter widely while the rate is high, and little at the end.
 _FIRST_MARGIN = 0.15
 _LAST_MARGIN = 0.03
+
+
+@dataclass(frozen=True)
+class Comparison:
+    submitter: str
+    system: str
+    accelerator: str
+    accelerators: int
+    minutes: float
+    share: float | None  # our speed as a share of theirs; None if our job is not the benchmark
+
+    def describe(self) -> str:
+        line = (
+            f"Nearest published system: {self.submitter}'s {self.system} in v4.0, "
+            f"{self.accelerators:,} x {self.accelerator}, {self.minutes:.3f} minutes"
+        )
+        if self.share is None:
+            return f"{line}; this job is not the benchmark, so it has no share of that"
+        return f"{line}; this one has {100 * self.share:.3g}% of its speed, software included"
+
+
+def compare(accelerator: str, accelerators: int, minutes: float | None) -> Comparison:
+    """With the same GPU if any has it, in the nearest number. Then NVIDIA's own, or the fastest."""
+    with _RESULTS.open(newline="") as file:
+        rows = list(csv.DictReader(line for line in file if not line.startswith("#")))
+
+    def distance(row: dict[str, str]) -> tuple[bool, float, bool, float]:
+        return (
+            _model_of(row["accelerator"]) != _model_of(accelerator),
+            round(abs(math.log(int(row["accelerators"]) / max(accelerators, 1))), 6),
+            row["submitter"] != "NVIDIA",
+            float(row["minutes"]),
+        )
+
+    row = min(rows, key=distance)
+    theirs = float(row["minutes"])
+    return Comparison(
+        submitter=row["submitter"],
+        system=row["system"],
+        accelerator=row["accelerator"],
+        accelerators=int(row["accelerators"]),
+        minutes=theirs,
+        share=theirs / minutes if minutes else None,
+    )
+
+
+def _model_of(name: str) -> str:
+    """Any other GPU is taken for an H100 SXM, the commonest."""
+    found = re.search(r"H100.PCIE|H200|L40S|4090|7900", name.upper())
+    return re.sub(r"\W", "", found[0]) if found else "H100"
 
 
 def lag(settings: TrainSettings, epoch: int, top1: float) -> str | None:

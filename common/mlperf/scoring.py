@@ -20,7 +20,7 @@ LAST_RULESET = "4.0.0"
 # Scaling came into the rules in September 2022. Each earlier round, and a day after its deadline.
 _UNSCALED_ROUNDS = {"1.0.0": date(2021, 7, 1), "1.1.0": date(2022, 1, 1), "2.0.0": date(2022, 9, 1)}
 _FIRST_RCPS = date(2021, 1, 1)
-_SAME_IN_A_SET = (
+SAME_IN_A_SET = (
     *("submission_division", "submission_platform", "global_batch_size"),
     *("train_samples", "eval_samples", "opt_name"),
     *("lars_opt_base_learning_rate", "sgd_opt_base_learning_rate"),
@@ -40,9 +40,14 @@ class Score:
         return self.unscaled_minutes and self.scaling and self.unscaled_minutes * self.scaling
 
 
+def day_of(logs: Sequence[Log]) -> date:
+    """On which the last of them started."""
+    return datetime.fromtimestamp(min(max(0, *(log.started for log in logs)), 2**32), UTC).date()
+
+
 def ruleset_of(logs: Sequence[Log]) -> str:
     """A log does not name its round. Its date shows those whose scoring was not today's."""
-    day = datetime.fromtimestamp(min(max(0, *(log.started for log in logs)), 2**32), UTC).date()
+    day = day_of(logs)
     if day < _FIRST_RCPS:  # by a clock that was never set, or else it has no RCPs in any case
         return LAST_RULESET
     return next((name for name, end in _UNSCALED_ROUNDS.items() if day < end), LAST_RULESET)
@@ -106,7 +111,7 @@ def _median_window(logs: list[Log]) -> tuple[Log, ...]:
 def _refuse_mixture(logs: list[Log]) -> None:
     # A resumed run logs itself as open, and is a failed run of its set all the same.
     unbroken = [log for log in logs if "run_resumed" not in log.first]
-    for key in _SAME_IN_A_SET:
+    for key in SAME_IN_A_SET:
         having = [log for log in unbroken if key in log.first]
         for log in having:
             if log.value(key) != having[0].value(key):

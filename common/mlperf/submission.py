@@ -9,15 +9,14 @@ from typing import Any
 
 from ..distributed.cluster import Cluster
 from ..errors import InputError
-from ..files import read_text, writing
-from ..run_dir import CONFIG, RESULT, SYSTEM
+from ..files import writing
+from ..run_dir import CONFIG
 from ..settings.presets import PRESETS
 from ..settings.schema import SubmitSettings
 from . import system
 from .reader import Log
 
 _PACKAGE = Path(__file__).parent.parent
-_MAX_SYSTEM_BYTES = 1 << 20
 _LONGEST_NAME = 100
 # The log and the system file must word the same fact differently.
 _AVAILABILITY = {
@@ -64,7 +63,7 @@ def build(logs: tuple[Log, ...], root: Path, settings: SubmitSettings) -> Packag
         system_file.write_text(json.dumps(description, indent=4) + "\n")
         for index, log in enumerate(logs):
             shutil.copyfile(log.path, results / f"result_{index}.txt")
-        if config := _beside(first, CONFIG):
+        if config := system.beside(first, CONFIG):
             _copy_code(code, config)
         else:
             notes.append("rn50 did not write these logs, so the package holds no code.")
@@ -83,10 +82,10 @@ def folder_name(name: str) -> str:
 
 def _describe(log: Log, settings: SubmitSettings) -> tuple[dict[str, Any], list[str]]:
     notes = []
-    recorded = _recorded_system(log)
-    description = _read_system(recorded) if recorded else system.describe(Cluster(), None)
+    recorded = system.recorded_file(log)
+    description = system.read_file(recorded) if recorded else system.describe(Cluster(), None)
     if settings.system_file:
-        description |= _read_system(settings.system_file)
+        description |= system.read_file(settings.system_file)
     elif not recorded:
         notes.append("The runs came with no system description, so it describes this machine.")
 
@@ -104,28 +103,6 @@ def _describe(log: Log, settings: SubmitSettings) -> tuple[dict[str, Any], list[
         name: str(description[name]) for name in _NAMED_BY_THE_CHECKER if name in description
     }
     return description | as_text, notes
-
-
-def _recorded_system(log: Log) -> Path | None:
-    """What the run wrote about its machine, or the file of the submission that the log is in."""
-    system_folder = log.path.absolute().parent.parent
-    submitted = system_folder.parent.parent / "systems" / f"{system_folder.name}.json"
-    return _beside(log, SYSTEM) or (submitted if submitted.is_file() else None)
-
-
-def _beside(log: Log, name: str) -> Path | None:
-    path = log.path.with_name(name)
-    return path if log.path.name == RESULT and path.is_file() else None
-
-
-def _read_system(path: Path) -> dict[str, Any]:
-    try:
-        description = json.loads(read_text(path, _MAX_SYSTEM_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(description, dict):
-        raise InputError(f"{path} must hold one JSON object")
-    return {name.strip().lower(): value for name, value in description.items()}
 
 
 def _copy_code(folder: Path, config: Path) -> None:

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They hold no text of users': the page's own table is the legend."""
+"""The pages' charts, as SVG. They hold no text of users': the page's own table is the legend."""
 
 import io
 import math
@@ -8,6 +8,7 @@ from functools import partial
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
@@ -34,10 +35,12 @@ def colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def draw_all(runs: list[History]) -> Iterator[Chart]:
+def draw_all(runs: list[History], colours: list[str]) -> Iterator[Chart]:
     published = any(run.is_imagenet for run in runs)
-    by_epoch = partial(_draw, runs, x_label="epoch")
-    yield _draw(runs, "Top-1 accuracy against time", _accuracy_by_minute, "minutes", percent=True)
+    by_epoch = partial(_draw, runs, colours, x_label="epoch")
+    yield _draw(
+        runs, colours, "Top-1 accuracy against time", _accuracy_by_minute, "minutes", percent=True
+    )
     yield by_epoch(
         "Top-1 accuracy against epoch", _field("eval", "top1"), percent=True, published=published
     )
@@ -48,6 +51,10 @@ def draw_all(runs: list[History]) -> Iterator[Chart]:
         "Input wait, share of the epoch", _field("epoch", "input_wait_share"), percent=True
     )
     yield by_epoch("Per-rank spread, slowest over fastest", _field("epoch", "rank_spread"))
+    if any(any(run.column("epoch", "gpu_celsius")) for run in runs):
+        yield by_epoch("Lowest GPU clock, MHz", _field("epoch", "gpu_clock_mhz"))
+        yield by_epoch("Mean GPU power, W", _field("epoch", "gpu_watts"))
+        yield by_epoch("Highest GPU temperature, C", _field("epoch", "gpu_celsius"))
 
 
 def _accuracy_by_minute(run: History) -> Points:
@@ -73,31 +80,47 @@ def _step_epochs(run: History) -> list[float]:
 
 def _draw(
     runs: list[History],
+    colours: list[str],
     title: str,
     points: Callable[[History], Points],
     x_label: str,
     percent: bool = False,
     published: bool = False,
 ) -> Chart:
-    figure = Figure((5.6, 3.1), layout="constrained")
-    axes = figure.subplots()
-    for index, run in enumerate(runs):
+    axes = new_axes()
+    for run, run_colour in zip(runs, colours, strict=True):
         x, y = points(run)
         if known := np.flatnonzero(np.isfinite(y)).tolist():
             shown = [*known[: -1 : len(known) // _MOST_POINTS + 1], known[-1]]
             marker = "o" if len(shown) <= _MOST_MARKERS else ""
-            axes.plot(x[shown], y[shown], color=colour(index), marker=marker, markersize=3, lw=1.4)
+            axes.plot(x[shown], y[shown], color=run_colour, marker=marker, markersize=3, lw=1.4)
     if not axes.lines:
         return Chart(title, None)
 
     if published:
         axes.plot(list(CURVE), list(CURVE.values()), color="#222", ls="--", lw=1.2, gid="published")
-    axes.set(xlabel=x_label, xlim=(0, None), ylim=(0, axes.dataLim.ymax * 1.08 or 1))
-    axes.xaxis.set_major_locator(MaxNLocator(steps=(1, 2, 5, 10), integer=x_label == "epoch"))
+    axes.set_xlim(0, None)
+    return finish(axes, title, x_label, percent, whole_numbers=x_label == "epoch")
+
+
+def new_axes() -> Axes:
+    return Figure((5.6, 3.1), layout="constrained").subplots()
+
+
+def finish(
+    axes: Axes, title: str, x_label: str, percent: bool = False, whole_numbers: bool = False
+) -> Chart:
+    axes.set(xlabel=x_label, ylim=(0, axes.dataLim.ymax * 1.08 or 1))
+    if axes.get_xscale() == "linear":
+        locator = MaxNLocator(steps=(1, 2, 5, 10), integer=whole_numbers, min_n_ticks=1)
+        axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.yaxis.set_major_formatter(PercentFormatter(1) if percent else StrMethodFormatter("{x:,g}"))
     axes.grid(color="#e6e6e6")
     axes.spines[["top", "right"]].set_visible(False)
 
+    figure = axes.get_figure()
+    assert isinstance(figure, Figure)
     svg = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title}):
         figure.savefig(

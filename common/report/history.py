@@ -25,6 +25,7 @@ class History:
     rows: list[Row]
     settings: dict[str, Any]
     has_config: bool
+    recipe: dict[str, Any]  # its config.toml, less the seed
 
     @classmethod
     def of(cls, log: Log) -> "History":
@@ -33,9 +34,10 @@ class History:
         ours = log.path.name == RESULT
         rows = _read_metrics(metrics) if ours and metrics.exists() else _rows_of(log)
         settings = {k: e.value for k, e in log.first.items() if not k.endswith(_NOT_SETTINGS)}
-        if has_config := ours and config.exists():
-            settings = _read_config(config) | settings
-        return cls(log, rows, settings, has_config)
+        has_config = ours and config.exists()
+        saved = _read_config(config) if has_config else {}
+        recipe = {name: value for name, value in saved.items() if name != "seed"}
+        return cls(log, rows, saved | settings, has_config, recipe)
 
     @property
     def is_imagenet(self) -> bool:

@@ -3,20 +3,19 @@
 import os
 import statistics
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
-import jinja2
-
-from ..errors import InputError
+from ..mlperf import system
 from ..mlperf.published import CURVE_NAME
-from ..mlperf.scoring import RUNS, score
+from ..mlperf.scoring import day_of
 from ..run_dir import RESULT
 from . import charts
 from .history import History
+from .layout import fill, shown, system_facts
+from .sets import RunSet, find_sets
 
-GENERATOR = '<meta name="generator" content="rn50">'
-_TEMPLATE = Path(__file__).with_name("page.html")
-_LONGEST_VALUE = 200
+_MOST_SYSTEMS_SHOWN = 4
 
 
 def run_names(runs: list[History]) -> list[str]:
@@ -28,18 +27,51 @@ def run_names(runs: list[History]) -> list[str]:
 
 
 def render(runs: list[History], ruleset: str | None) -> str:
+    sets = find_sets(runs, ruleset)
+    runs = [run for each in sets for run in each.runs]
+    # A comparison has a colour for each set, and a single set one for each run.
+    set_numbers = [number for number, each in enumerate(sets) for _ in each.runs]
+    colours = list(map(charts.colour, set_numbers if len(sets) > 1 else range(len(runs))))
+
     keys = sorted({key for run in runs for key in run.settings})
-    settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
+    settings = {key: [shown(run.settings.get(key)) for run in runs] for key in keys}
     differing = {key: values for key, values in settings.items() if _differ(values, runs)}
-    template = jinja2.Template(_TEMPLATE.read_text(), autoescape=True, trim_blocks=True)
-    return template.render(
-        runs=[_row(index, name, runs[index]) for index, name in enumerate(run_names(runs))],
-        verdict=_verdict(runs, ruleset),
+    names = run_names(runs)
+    return fill(
+        "page.html",
+        title=f"ResNet-50: {len(runs)} run{'s' if len(runs) > 1 else ''}",
+        sets=[_set_row(number, each, sets[0]) for number, each in enumerate(sets)],
+        systems=_systems(sets),
+        runs=[_row(i, names[i], colours[i], run) for i, run in enumerate(runs)],
         published=CURVE_NAME if any(run.is_imagenet for run in runs) else None,
-        charts=list(charts.draw_all(runs)),
+        charts=list(charts.draw_all(runs, colours)),
         differing=differing,
         shared={key: max(values) for key, values in settings.items() if key not in differing},
     )
+
+
+def _letter(number: int) -> str:
+    rounds, place = divmod(number, len(ascii_uppercase))
+    return f"{ascii_uppercase[place]}{rounds or ''}"
+
+
+def _set_row(number: int, runs: RunSet, first: RunSet) -> dict[str, Any]:
+    return vars(runs) | {
+        "letter": _letter(number),
+        "name": runs.folder.name if len(runs.runs) > 1 else run_names(runs.runs)[0],
+        "colour": charts.colour(number),
+        "ratio": first.minutes / runs.minutes if first.minutes and runs.minutes else None,
+    }
+
+
+def _systems(sets: list[RunSet]) -> dict[str, dict[str, str]]:
+    systems = {}
+    for number, each in enumerate(sets[:_MOST_SYSTEMS_SHOWN]):
+        log = each.runs[0].log
+        title = "System" if len(sets) == 1 else f"System of set {_letter(number)}"
+        date = day_of([log]).isoformat()
+        systems[title] = system_facts(system.of_run(log), date, log.value("submission_platform"))
+    return systems
 
 
 def _differ(values: list[str], runs: list[History]) -> bool:
@@ -49,25 +81,13 @@ def _differ(values: list[str], runs: list[History]) -> bool:
     return differs_within_a_kind or len(set(values) - {""}) > 1
 
 
-def _row(index: int, name: str, run: History) -> dict[str, Any]:
+def _row(index: int, name: str, colour: str, run: History) -> dict[str, Any]:
     rates = list(filter(None, run.column("epoch", "images_per_second")))
     return run.log.outcome() | {
         "number": index + 1,
         "name": name,
-        "colour": charts.colour(index),
-        "system": _shown(run.log.value("submission_platform")),
-        "division": _shown(run.log.value("submission_division")),
+        "colour": colour,
+        "system": shown(run.log.value("submission_platform")),
+        "division": shown(run.log.value("submission_division")),
         "rate": statistics.median(rates) if rates else None,
     }
-
-
-def _verdict(runs: list[History], ruleset: str | None) -> str | None:
-    """Runs that are no set are here to be compared."""
-    try:
-        return score([run.log for run in runs], ruleset).verdict if len(runs) >= RUNS else None
-    except InputError:
-        return None
-
-
-def _shown(value: Any) -> str:
-    return "" if value is None else str(value)[:_LONGEST_VALUE]

@@ -7,10 +7,14 @@ from typing import Any
 
 from ..files import writing
 
+_TELEMETRY = ("gpu_clock_mhz", "gpu_celsius", "gpu_watts")
 # For each kind of row: what counts its steps, and the tag of each field.
 _SCALARS = {
     "step": ("step", ("loss", "lr", "images_per_second")),
-    "epoch": ("epoch", ("loss", "images_per_second", "idle_share", "input_wait_share")),
+    "epoch": (
+        "epoch",
+        ("loss", "images_per_second", "idle_share", "input_wait_share", *_TELEMETRY),
+    ),
     "eval": ("epoch", ("top1", "top5")),
 }
 _FLUSH_SECONDS = 1

@@ -1,6 +1,7 @@
 """Which closed recipe `--config imagenet` takes on a number of GPUs."""
 
 import math
+from argparse import Namespace
 from dataclasses import dataclass
 
 from ..errors import InputError
@@ -24,6 +25,17 @@ class Choice:
     @property
     def is_rounded(self) -> bool:
         return self.rounding > 0
+
+
+def take_nearest_preset(arguments: Namespace, gpus: int) -> str:
+    """Makes it the command line's config, and returns a line that says so."""
+    choice = nearest_preset(gpus)
+    arguments.config = choice.name
+    line = f"Recipe for {gpus:,} rank(s): {choice.name}"
+    if choice.is_rounded and not {"batch_size", "global_batch_size"} & vars(arguments).keys():
+        arguments.global_batch_size = choice.global_batch_size
+        line += f", with its global batch rounded to {choice.global_batch_size:,}"
+    return line
 
 
 def nearest_preset(gpus: int) -> Choice:

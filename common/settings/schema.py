@@ -448,6 +448,25 @@ class BenchInputSettings(BenchSettings, InputSettings, TrainingDataSettings, Tim
     """Input"""
 
     device: Literal["cpu", "gpu"] | None = option(None, "where to decode; default: gpu if any")
+    cached: bool = option(False, "let the page cache serve the data, which times the rest alone")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptSettings(ScheduleSettings, BenchStepSettings):
+    """Acceptance"""
+
+    output_dir: Path | None = option(None, "where accept.json and accept.html go")
+    minutes: float = option(
+        10.0, "how long to take; the soak gets what is left", above=0, most=10_080
+    )
+    data_train: Path | None = option(None, "data for the storage check and the estimate")
+    data_val: Path | None = option(None, "data for the estimate")
+    baseline: Path | None = option(None, "an earlier accept.json to compare each device with")
+    checks: str | None = option(None, "only these, as in devices,links; default: all")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("output_dir")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -467,6 +486,7 @@ class PrepareSettings(VerifySettings):
         None, "shrink images with a longer side than this; default: keep every byte", least=16
     )
     seed: int = option(0, "fixes the order of the records", least=0)
+    fraction: float | None = option(None, "of synthetic:imagenet; default: all", above=0, most=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,14 +94,13 @@ class RunContext:
         """Loads the framework, and joins and tries its allreduce. Collective."""
         return connect(self.placement, self.cluster, watchdog)
 
-    def connect_early(self, watchdog: Watchdog) -> None:
+    def connect_early(self, watchdog: Watchdog) -> Device | None:
         """So that a broken network shows before minutes of compiling. Collective.
 
         A GPU that admits only one process must stay free for the self-test's trials.
         """
         (is_exclusive,) = self.cluster.allreduce_any(bool(self.gpu and self.gpu.is_exclusive))
-        if self.cluster.size > 1 and not is_exclusive:
-            self.connect(watchdog)
+        return self.connect(watchdog) if self.cluster.size > 1 and not is_exclusive else None
 
     def with_proven_step(
         self, network: Network, training_sizes: Collection[int], say: Say, images: float = inf
@@ -134,10 +133,11 @@ class RunContext:
             return self.decoder_config.start()
 
     def start_engine(
-        self, network: Network, state: State, update: UpdateSettings | None
+        self, network: Network, state: State, update: UpdateSettings | None, autotunes: bool = True
     ) -> BenchEngine:
         """Collective."""
-        engine = import_engine(self.placement)(self._engine_config(network, update))
+        config = replace(self._engine_config(network, update), autotunes=autotunes)
+        engine = import_engine(self.placement)(config)
         engine.load_state({name: state[name] for name in network.tensors})
         return engine
 

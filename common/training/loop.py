@@ -43,7 +43,13 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._settings = self.schedule.settings
-        self._meter = Meter(self.engine, self.background, self.schedule.batching, self.recorder)
+        self._meter = Meter(
+            self.engine,
+            self.background,
+            self.schedule.batching,
+            self.recorder.monitor,
+            self.recorder,
+        )
         self._vote = Vote(self.background, self.step)
         self._reports_before_vote = 0
         self._first_step = self.step

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ..distributed.background import Background
 from ..engines.protocol import Engine, Totals
 from ..errors import diverged
 from ..settings.schema import Batching
+from .monitor import Monitor
 
 # By then the loss scale has fallen from its ceiling to its floor, and no scale can help.
 _MAX_SKIPPED_IN_A_ROW = 40
@@ -49,6 +50,7 @@ class EpochTimes:
     # In step with each other, all ranks take equally long. This is the part that each does alone.
     rank_step_seconds: np.ndarray  # on rank 0 only
     timings: int  # that those rest on
+    telemetry: dict[str, Any]
 
 
 class Listener(Protocol):
@@ -71,11 +73,17 @@ class _Epoch:
 
 class Meter:
     def __init__(
-        self, engine: Engine, background: Background, batching: Batching, listener: Listener
+        self,
+        engine: Engine,
+        background: Background,
+        batching: Batching,
+        monitor: Monitor,
+        listener: Listener,
     ) -> None:
         self._engine = engine
         self._background = background
         self._batching = batching
+        self._monitor = monitor
         self._listener = listener
         self._reports: deque[Future[None]] = deque()
         self.queued_step = 0
@@ -130,6 +138,7 @@ class Meter:
         self._measured_step = position.step
         self._measured_at = own.ended_at
 
+        self._monitor.sample()
         epoch = self._epoch
         epoch.loss += loss
         epoch.samples += int(samples)
@@ -162,6 +171,7 @@ class Meter:
             input_wait_share=input_wait_share,
             rank_step_seconds=cluster.gather_array(np.array([alone], np.float32)).ravel(),
             timings=len(epoch.forward_seconds),
+            telemetry=self._monitor.take_epoch(cluster),
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint.format import Checkpoint
+from ..distributed.telemetry import Sensor
 from ..errors import RunError
 from ..mlperf import published, system
 from ..mlperf.log import MlperfLog, caches_dropped, hyperparameters
@@ -24,10 +25,9 @@ from .datasets import Datasets
 from .evaluation import Score
 from .inputs import Inputs
 from .meter import EpochTimes, Interval, Position
+from .monitor import Monitor
 from .schedule import Schedule
-
-_LAGGING_RATIO = 1.3
-_JITTER_SECONDS = 0.02  # a lag that adds up to less may be the scheduler's doing
+from .stragglers import describe_straggler, find_straggler
 
 
 class Recorder:
@@ -49,10 +49,11 @@ class Recorder:
         self.terminal = terminal
         self._log = MlperfLog(run_dir.append_result)
 
-        # Both are slow to make, so they come before the clock.
+        # These are slow to make, so they come before the clock.
         self._system = cluster.from_root(lambda: system.describe(cluster, context.placement))
         wants_board = settings.tensorboard and cluster.is_root
         self._board = Board(run_dir.path / TENSORBOARD) if wants_board else None
+        self.monitor = Monitor(Sensor(context.gpu))
 
         self._seconds_before = checkpoint.seconds if checkpoint else 0.0
         self._init_started = 0.0
@@ -66,6 +67,7 @@ class Recorder:
         self._steps_per_epoch = 1
         self._epoch_loss: float | None = None
         self._watches_curve = False
+        self._stores_images = False
         self._trained_images = 0
         self._training_seconds = 0.0
 
@@ -89,6 +91,7 @@ class Recorder:
         self._init_started = self._log.start("init_start")
 
     def start_clock(self) -> None:
+        self.monitor.clock_starts()
         self._init_seconds = self._log.end("init_stop") - self._init_started
         self._clock_started = self._log.start("run_start") - self._seconds_before
 
@@ -97,10 +100,12 @@ class Recorder:
         data = inputs.data
         schedule = inputs.schedule
         self._has_begun = True
+        self._stores_images = inputs.stored_size is not None
         self._classes = data.train.class_count
         self._steps_per_epoch = schedule.steps_per_epoch
         # Trained on smaller images, a run scores low at full size until it nears its end.
         self._watches_curve = data.profile.is_imagenet and self._settings.first_size == 1
+        self._watches_curve = self._watches_curve and not data.profile.synthetic
         self._run_dir.drop_torn_lines()
         self._log_header(data, schedule, division)
 
@@ -140,6 +145,7 @@ class Recorder:
         if reached_target:  # scoring tools count only `success`
             status = "resumed" if self.summary.resumed else "success"
         seconds = round(self._log.end("run_stop", status=status) - self._clock_started, 3)
+        self.monitor.clock_stops()
         self.summary.seconds = seconds
         self.summary.seconds_to_target = seconds if reached_target else None
 
@@ -194,10 +200,12 @@ class Recorder:
             input_wait_share=times.input_wait_share,
             rank_step_seconds=times.rank_step_seconds.astype(float).round(6).tolist(),
             straggler=self._straggler(times.rank_step_seconds, times.timings),
+            **times.telemetry,
         )
         self._save_summary()
         self._epoch_loss = times.loss
-        self._hint("input", hints.slow_input(times.input_wait_share))
+        if not self._stores_images:  # where only the first epoch decodes, and is meant to wait
+            self._hint("input", hints.slow_input(times.input_wait_share))
 
     def evaluation_starts(self, epoch: int) -> None:
         if not self._clock_stopped:
@@ -226,7 +234,10 @@ class Recorder:
         times = {"pause_seconds": round(pause_seconds, 3), "write_seconds": round(write_seconds, 3)}
         self._run_dir.append_metrics(event="checkpoint", seconds=self.seconds, step=step, **times)
 
-    def finish(self, status: Status) -> None:
+    def finish(self, status: Status, joules: float | None) -> None:
+        if not self.summary.resumed:  # or it would be that of the last part alone
+            self.summary.gpu_joules = joules
+            self.summary.gpu_joules_to_target = joules if status is Status.SUCCESS else None
         if self._board:
             self._board.close()
         self.summary.status = status
@@ -273,15 +284,10 @@ class Recorder:
 
     def _straggler(self, seconds: np.ndarray, timings: int) -> dict[str, Any] | None:
         cluster = self._cluster
-        rank = int(seconds.argmax())
-        usual = float(np.quantile(seconds, 0.5, method="lower"))
-        lag = float(seconds[rank]) - usual
-        if not usual or 1 + lag / usual < _LAGGING_RATIO or lag * timings < _JITTER_SECONDS:
+        straggler = find_straggler(seconds, timings, cluster)
+        if straggler is None:
             return None
-
-        ratio = round(1 + lag / usual, 2)
-        self.terminal.say(f"Straggler: {cluster.name(rank)} takes {ratio:.1f}x as long as is usual")
-        straggler = {"rank": rank, "host": cluster.host_of(rank), "ratio": ratio}
+        self.terminal.say(describe_straggler(straggler, cluster))
         self._count_straggler(straggler)
         return straggler
 

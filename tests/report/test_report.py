@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import re
 
 import pytest
 
@@ -49,3 +50,15 @@ def test_a_resumed_run_shows_each_step_once(tmp_path):
     write(tmp_path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows) + '{"ev')
     history = History.of(read_log(write(tmp_path / "result.txt", closed_log(0, 1))))
     assert history.column("step", "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_comparison_gives_each_set_one_colour_its_score_and_the_ratio(tmp_path):
+    ours = write_set(tmp_path / "ours", [10] * 5, platform="ours")
+    theirs = write_set(tmp_path / "theirs", [15] * 5, platform="theirs")
+    assert rn50("report", theirs, ours, "--output", tmp_path / "r.html").returncode == 0
+    text = (tmp_path / "r.html").read_text()
+    assert len(set(re.findall(r"border-color: (#\w+)", text))) == 2
+    assert (text.count("Score: "), ">1.50x<" in text) == (2, True)
+    order = [text.index(part) for part in ("Score: ", "Nearest published", ">Date<", "<svg")]
+    assert order == sorted(order)

@@ -8,12 +8,14 @@ import pytest
 
 from common.distributed.background import Background
 from common.distributed.cluster import Cluster
+from common.distributed.telemetry import Sensor
 from common.engines.protocol import Totals
 from common.mlperf.rules import submission_faults
 from common.settings.schema import Batching
 from common.training import vote
 from common.training.evaluation import predictions
 from common.training.meter import Meter, Position
+from common.training.monitor import Monitor
 from tests.support import checkpoint_steps, metrics, shallow_run
 
 
@@ -24,7 +26,7 @@ def metered_epoch(pending_totals, waited=0.0):
         steps_done=lambda *_: None, epoch_measured=lambda _, times: found.append(times)
     )
     engine = SimpleNamespace(queue_totals=iter(pending_totals).__next__)
-    meter = Meter(engine, Background(Cluster()), Batching(8, 1, 1), listener)
+    meter = Meter(engine, Background(Cluster()), Batching(8, 1, 1), Monitor(Sensor(None)), listener)
     meter.start_epoch(Position(1, 0, 0.0, 0.0))
     meter.report(Position(1, 1, 0.1, waited), ends_epoch=True)
     return meter, found

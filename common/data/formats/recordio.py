@@ -19,15 +19,17 @@ WHOLE, FIRST, MIDDLE, LAST = range(4)
 FRAME = struct.Struct("<II")
 HEADER = struct.Struct("<IfQQ")  # length of the label array or 0, scalar label, id, second id
 HEAD_BYTES = FRAME.size + HEADER.size
-_RESIZED = int.from_bytes(b"rn50size", "little")  # as the second id, which im2rec leaves 0
+# Marks go in the second id, which im2rec leaves 0.
+RESIZED = int.from_bytes(b"rn50size", "little")
+SYNTHETIC = int.from_bytes(b"rn50fake", "little")
 _LABEL = struct.Struct("<f")
 
 
 def pack(
-    image: bytes | memoryview, label: int, number: int, resized: bool = False
+    image: bytes | memoryview, label: int, number: int, mark: int = 0
 ) -> list[bytes | memoryview]:
     """The record's bytes, in pieces so that the image is not copied."""
-    header = HEADER.pack(0, label, number, _RESIZED if resized else 0)
+    header = HEADER.pack(0, label, number, mark)
     words = np.frombuffer(image, "<u4", len(image) // 4)
     if MAGIC_BYTES not in header and not (words == MAGIC).any():
         frame = FRAME.pack(MAGIC, HEADER.size + len(image))
@@ -64,12 +66,12 @@ def stored_length(stored: bytes) -> int:
     return _parts(stored)[1]
 
 
-def identify(head: bytes) -> tuple[int, bool]:
-    """From a record's first HEAD_BYTES: its id, and whether it was packed with a size limit."""
+def identify(head: bytes) -> tuple[int, int]:
+    """From a record's first HEAD_BYTES: its id, and its mark."""
     if len(head) < HEAD_BYTES or not head.startswith(MAGIC_BYTES):
         raise BadImage("the record's frame is corrupt")
     _, _, number, mark = HEADER.unpack_from(head, FRAME.size)
-    return number, mark == _RESIZED
+    return number, mark
 
 
 def _parts(stored: bytes | memoryview) -> tuple[list[memoryview], int]:

@@ -177,7 +177,14 @@ def open_records(path: Path, files: list[Path], idx: Path | None, lazily: bool =
             labels = np.where(labels < len(class_names), labels, -1)
         notes += note_lookalikes(class_names, listing)
         form += f", with the class names of {listing.name}"
-    return Dataset(path, store, labels, form, class_names, notes, any(map(_is_resized, files)))
+
+    marks = set(map(_mark, files))
+    is_synthetic = recordio.SYNTHETIC in marks
+    if is_synthetic:
+        form += " of made-up images"
+    return Dataset(
+        path, store, labels, form, class_names, notes, recordio.RESIZED in marks, is_synthetic
+    )
 
 
 def label_fault(data: Dataset, sample: int) -> InputError:
@@ -201,10 +208,10 @@ def _version(file: Path | str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _is_resized(file: Path) -> bool:
+def _mark(file: Path) -> int:
     with suppress(BadImage), file.open("rb") as records:
         return recordio.identify(records.read(recordio.HEAD_BYTES))[1]
-    return False
+    return 0
 
 
 def _class_list(file: Path) -> tuple[str, ...] | None:

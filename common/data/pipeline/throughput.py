@@ -20,8 +20,9 @@ def images_per_second(
     depth: int,
     crop_areas: tuple[float, float],
     seconds: float,
+    seed: int = 0,
 ) -> float:
-    plans = sampler.training(seed=0, epoch=1, batches=itertools.count())
+    plans = sampler.training(seed, epoch=1, batches=itertools.count())
     with closing(Loader(data, plans, stage, depth, crop_areas)) as loader:
         for _ in range(depth + 1):  # start-up, and whatever was made ahead during it
             next(loader)

@@ -98,14 +98,16 @@ def _scratch_folder(target: Path) -> Iterator[Path]:
 
 
 def _pack_group(data: Dataset, max_side: int | None, group: Group) -> list[_Record]:
-    resized = data.resized or max_side is not None
+    mark = recordio.RESIZED if data.resized or max_side is not None else 0
+    if data.synthetic:
+        mark = recordio.SYNTHETIC
     records = []
     for index, (sample, image) in enumerate(zip(group.samples.tolist(), group.read(), strict=True)):
         try:
             stored = _fitted(image, max_side)
         except BadImage as error:
             raise data.refusal(sample, error) from None
-        pieces = recordio.pack(stored, int(data.labels[sample]), group.first + index, resized)
+        pieces = recordio.pack(stored, int(data.labels[sample]), group.first + index, mark)
         records.append(_Record(sample, pieces))
     return records
 

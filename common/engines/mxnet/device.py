@@ -1,13 +1,12 @@
 """The device itself and its links to the other ranks, for the checks that need no network."""
 
-import time
-from collections.abc import Callable
+from functools import partial
 
 import mxnet as mx
 from mxnet import nd
 
 from ...distributed.cluster import Cluster
-from ..protocol import Device, Placement
+from ..protocol import Device, Placement, Work
 from .allreduce import join_horovod
 
 
@@ -16,18 +15,29 @@ class MxnetDevice(Device):
         """Collective."""
         on_gpu = placement.gpu is not None
         self._context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
-        if cluster.size > 1:
-            self._horovod = join_horovod(cluster, on_gpu)
+        self._dtype = placement.dtype if on_gpu else "float32"
+        self._horovod = join_horovod(cluster, on_gpu) if cluster.size > 1 else None
 
-    def allreduce(self, size_bytes: int, calls: int = 1) -> float:
+    def allreduce(self, size_bytes: int) -> Work:
+        assert self._horovod
         values = nd.zeros(size_bytes // 4, self._context)
-        return _time(lambda: self._horovod.allreduce_(values, name=f"probe{size_bytes}"), calls)
+        return partial(self._horovod.allreduce_, values, name=f"probe{size_bytes}")
 
+    def matmul(self, size: int) -> Work:
+        a, b, product = (
+            nd.random.normal(shape=(size, size), ctx=self._context).astype(self._dtype)
+            for _ in range(3)
+        )
+        return partial(nd.dot, a, b, out=product)
 
-def _time(work: Callable[[], object], calls: int) -> float:
-    nd.waitall()
-    started = time.perf_counter()
-    for _ in range(calls):
-        work()
-    nd.waitall()
-    return (time.perf_counter() - started) / calls
+    def copy(self, size_bytes: int) -> Work:
+        source = nd.ones(size_bytes // 4, self._context)
+        return partial(source.copyto, source.copy())
+
+    def wait(self) -> None:
+        nd.waitall()
+
+    def disconnect(self) -> None:
+        if self._horovod:
+            self.wait()
+            self._horovod.shutdown()

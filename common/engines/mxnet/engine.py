@@ -45,6 +45,7 @@ class MxnetEngine(BenchEngine):
         if on_gpu:  # NVIDIA's settings: fewer and larger pushes to MXNet's scheduler
             os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_FWD", "999")
             os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_BWD", "25")
+            os.environ["MXNET_ENFORCE_DETERMINISM"] = str(int(not config.autotunes))
 
         self._builder = SymbolBuilder(network, placement.dtype, on_gpu)
         self._model = Model.allocate(network, placement.dtype, self._context)
@@ -78,6 +79,7 @@ class MxnetEngine(BenchEngine):
 
     def average_bn_stats(self) -> None:
         if self._cluster.size > 1:
+            nd.waitall()  # see `state`
             flat = self._model.flat_bn_stats
             flat[:] = self._cluster.allreduce_mean(flat.asnumpy())
             self._state_changed()
@@ -100,6 +102,7 @@ class MxnetEngine(BenchEngine):
         return self._predictor.forward(is_train=False)[0].copyto(mx.cpu()).asnumpy
 
     def state(self, names: Collection[str] | None = None) -> State:
+        nd.waitall()  # BN's backward pass writes the statistics, unknown to MXNet's scheduler
         return {
             name: self._state[name].asnumpy().astype(np.float32, copy=False)
             for name in (self._state if names is None else names)

@@ -84,7 +84,7 @@ def join_process_group(cluster: Cluster, device: torch.device) -> None:
 
     host = cluster.host_of(0)
     interface = ""
-    if len(cluster.hosts) == 1:
+    if cluster.is_job_on_one_host:
         # A job on one host opens no port to the network.
         host = interface = "127.0.0.1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -110,4 +110,9 @@ def join_process_group(cluster: Cluster, device: torch.device) -> None:
         world_size=cluster.size,
         device_id=device if on_gpu else None,
     )
-    atexit.register(distributed.destroy_process_group)
+    atexit.register(leave_process_group)
+
+
+def leave_process_group() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

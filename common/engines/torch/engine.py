@@ -60,6 +60,7 @@ class TorchEngine(BenchEngine):
         placement = config.placement
         device = select_device(placement)
         torch.backends.cudnn.benchmark = config.autotunes
+        torch.backends.cudnn.deterministic = not config.autotunes
         self._runner = CpuRunner() if placement.gpu is None else GpuRunner(config)
         self._model = ResNet(config.network, getattr(torch, placement.dtype), device)
         notes = ["CUDA graph"] if placement.cuda_graph else []
