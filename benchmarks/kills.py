@@ -34,7 +34,7 @@ def kill_once(words, folder, chance, spread_seconds):
         said = []
         for line in job.stdout:
             said.append(line.decode())
-            if line.startswith(b"Division"):
+            if line.startswith(b"Data:"):
                 break
         time.sleep(chance.uniform(0, spread_seconds))
         if job.poll() is not None or "damaged" in "".join(said):

@@ -22,7 +22,8 @@ from .terminal import Terminal, complain
 
 COMMANDS = {
     "train": "train ResNet-50 and report the time to accuracy",
-    "eval": "score a safetensors file on a validation set",
+    "eval": "score a model on a validation set",
+    "predict": "give each image's likeliest classes",
     "export": "write a model for torchvision, MXNet or ONNX",
     "prepare": "pack a data set into shuffled RecordIO",
     "verify": "decode a whole data set and name every bad image",
@@ -37,7 +38,7 @@ COMMANDS = {
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
     command: ModuleType | None = None
     arguments: Namespace = field(default_factory=Namespace)
     timeout_seconds: float = TimeoutSettings.timeout_seconds
@@ -56,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
 
     cluster = Cluster()
     try:
-        request = _parse(argv)
+        request = parse(argv)
         cluster = join(request.timeout_seconds)
         with cluster.sync_errors():
             if request.mistake:
@@ -82,13 +83,13 @@ def main(argv: list[str] | None = None) -> int:
         cluster.abort(Exit.FAILED)
 
 
-def _parse(argv: list[str]) -> _Request:
+def parse(argv: list[str]) -> Request:
     """Before the ranks meet, as that already needs the timeout."""
     name = argv[0] if argv else "--help"
     speaks = not launched_rank()
     if name in ("--help", "-h", "--version"):
         Terminal(speaks).say(f"rn50 {__version__}" if name == "--version" else _usage())
-        return _Request()
+        return Request()
 
     try:
         if name not in COMMANDS:
@@ -98,9 +99,9 @@ def _parse(argv: list[str]) -> _Request:
         command.add_arguments(parser)
         with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
             arguments = parser.parse(argv[1:])
-        return _Request(command, arguments, resolve(TimeoutSettings, arguments).timeout_seconds)
+        return Request(command, arguments, resolve(TimeoutSettings, arguments).timeout_seconds)
     except InputError as mistake:
-        return _Request(mistake=mistake)
+        return Request(mistake=mistake)
 
 
 def _usage() -> str:

@@ -18,6 +18,7 @@ An engine holds the middle three, and its `train_step` runs them in that order.
 from contextlib import ExitStack, closing
 
 from .checkpoint.format import Checkpoint
+from .checkpoint.weights import load_weights
 from .checkpoint.writer import CheckpointWriter
 from .data.dataset import Dataset
 from .data.pipeline.decoding import Decoder
@@ -39,6 +40,7 @@ from .training.loop import Loop
 from .training.preemption import catch_preemption
 from .training.recorder import Recorder
 from .training.schedule import Schedule, training_sizes
+from .training.transfer import transferred_state
 
 _STAND_IN_CLASSES = 2  # for work that comes before the data can say how many there are
 
@@ -58,8 +60,9 @@ def fit(
     recorder = Recorder(settings, context, run_dir, terminal, checkpoint, resumed)
     watchdog.record = recorder.failed
 
-    # Untimed: join the allreduce, and prove the fast paths.
+    # Untimed: read any trained weights, join the allreduce, and prove the fast paths.
     recorder.init_starts()
+    trained = None if checkpoint else _load_trained(settings, context, watchdog, terminal.note)
     context.connect_early(watchdog)
     watchdog.heartbeat("the self-test", may_compile=True)
     context = _prove_fast_paths(settings, context, terminal.note)
@@ -100,6 +103,9 @@ def fit(
         watchdog.heartbeat("building the network", may_compile=engines is None)
         engines = engines or Engines.build(settings, context, network)
         engine = engines.start_from(checkpoint, schedule)
+        if trained:
+            state, dense_layer = transferred_state(trained, data.train, network)
+            engine.load_state(state)
 
         # Checkpoints are taken by time, on a signal and at the end.
         checkpoints = CheckpointWriter(
@@ -117,6 +123,8 @@ def fit(
         # Train and evaluate until the target or the last epoch, where the clock stops.
         with cluster.sync_errors():
             recorder.begin(context.describe(engine, train_decoder), inputs, division)
+        if trained:
+            terminal.say(f"Starting from {settings.init_weights}, {dense_layer}")
         loop = Loop(
             schedule=schedule,
             division=division,
@@ -144,6 +152,15 @@ def fit(
                 _save_model(run_dir, loop, data.train)
             recorder.finish(status, joules)
     return recorder.summary
+
+
+def _load_trained(
+    settings: TrainSettings, context: RunContext, watchdog: Watchdog, say: Say
+) -> Weights | None:
+    """Collective."""
+    path = settings.init_weights
+    watchdog.heartbeat("reading the weights", may_compile=True)  # a download shows no progress
+    return context.cluster.from_root(lambda: load_weights(path, say) if path else None)
 
 
 def _prove_fast_paths(settings: TrainSettings, context: RunContext, say: Say) -> RunContext:

@@ -58,6 +58,7 @@ class Summary:
     step: int = 0
     top1: float | None = None
     top5: float | None = None
+    mean_recall: float | None = None
     eval_samples: int | None = None
     seconds_to_target: float | None = None
     images_per_second: float | None = None
@@ -79,7 +80,7 @@ class Summary:
 
     def as_dict(self) -> dict[str, Any]:
         """`seconds` appears once the clock has stopped, and `error` after a failure."""
-        entries = dataclasses.asdict(self)
+        entries = dataclasses.asdict(self) | {"status": self.status.value}
         for name in ("seconds", "error"):
             if entries[name] is None:
                 del entries[name]

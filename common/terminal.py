@@ -23,6 +23,7 @@ Advance = Callable[..., None]
 class Terminal:
     def __init__(self, speaks: bool = True, as_json: bool = False) -> None:
         self._speaks = speaks
+        self.last_result: dict[str, Any] = {}
         self._json_out = None
         if as_json:
             # Frameworks print from C, so move the descriptor and not only sys.stdout.
@@ -40,7 +41,9 @@ class Terminal:
             warn(message)
 
     def result(self, values: dict[str, Any], line: str) -> None:
-        self.say(line)
+        self.last_result = values
+        if line:
+            self.say(line)
         if self._speaks and self._json_out:
             _write(json.dumps(values), self._json_out)
 

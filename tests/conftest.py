@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -55,7 +56,9 @@ def in_process(monkeypatch, tiny, tmp_path):
 
     def train(*flags, accuracies=None):
         if accuracies:
-            scores = (Score(round(1000 * top1), 1000, 1000) for top1 in accuracies)
+            scores = (
+                Score(np.array([round(1000 * top1)]), np.array([1000]), 1000) for top1 in accuracies
+            )
             monkeypatch.setattr(Evaluator, "score", lambda *_: next(scores))
         words = [*small_run(tiny, tmp_path / "out"), "--engine", "torch", "--threads", 1, *flags]
         return main(list(map(str, words))), tmp_path / "out"

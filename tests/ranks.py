@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from contextlib import closing
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -80,7 +79,8 @@ def evaluate(name, folder, cluster):
         with closing(
             Evaluator.streaming(load(path), PillowDecoder(32, 1), 6, 2, cluster)
         ) as evaluator:
-            scores[path.stem] = [astuple(evaluator.score(engine)) for _ in range(2)]
+            found = [evaluator.score(engine, SHALLOW.classes) for _ in range(2)]
+            scores[path.stem] = [(s.top1_correct, s.top5_correct, s.samples) for s in found]
     (folder / f"scores{cluster.rank}.json").write_text(json.dumps(scores))
 
 

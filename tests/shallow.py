@@ -12,6 +12,7 @@ import time
 
 from common import fit
 from common.cli import main
+from common.model import weights
 from common.model.resnet import Network
 from common.training import vote
 from common.training.loop import Loop
@@ -75,5 +76,5 @@ if __name__ == "__main__":
     Loop._train_step = faulty_step
     vote.PERIOD_SECONDS = 0
     stages = (WIDE if os.environ.get("WIDE") else SHALLOW).stages
-    fit.Network = lambda classes: Network(classes, stages)
+    fit.Network = weights.Network = lambda classes: Network(classes, stages)
     sys.exit(main())

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ class Suite:
             return self._report({}, {}, None)
 
         context = RunContext.check(settings, cluster, data)
+        context = replace(context, placement=replace(context.placement, rejoins=True))
         workload = _workload(context, settings)
         baseline = cluster.from_root(lambda: Baseline.read(settings.baseline, workload))
         session = self._start_session(context, baseline)

@@ -60,7 +60,7 @@ def _train(given: TrainSettings, cluster: Cluster, terminal: Terminal) -> tuple[
         capacity = device_capacity(given, cluster) if given.max_batch_size else MAX_BATCH
         with cluster.sync_errors():
             given = given.fitted(cluster.size, capacity)
-        context = RunContext.check(given, cluster, [given.training_data, given.validation_data])
+        context = RunContext.check(given, cluster, given.data_locations)
         run_dir = _claim_run_dir(given, cluster)
         cleanup.callback(run_dir.release)
 
@@ -108,7 +108,8 @@ def _resolve(
 def _saved_config(arguments: Namespace) -> Path | None:
     """That of the run to resume, if the command line does not describe a run by itself."""
     typed = vars(arguments)
-    is_whole = arguments.config is not None or {"data_train", "data_val"} <= typed.keys()
+    names_data = "data_train" in typed and ("data_val" in typed or "val_split" in typed)
+    is_whole = arguments.config is not None or names_data
     if is_whole or not {"resume", "output_dir"} <= typed.keys():
         return None
     fields = fields_of(TrainSettings)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import InputError
@@ -36,13 +36,14 @@ def read_names(path: Path) -> tuple[str, ...]:
     return names
 
 
-def read_class_names(path: Path) -> tuple[str, ...]:
-    """Refuses a name that repeats."""
-    names = read_names(path)
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{path} names the class {name} {count} times")
-    return names
+def told_apart(names: Sequence[str]) -> tuple[str, ...]:
+    """A name that repeats, as ImageNet's "crane" does, gets its label number."""
+    counts = Counter(names)
+    return tuple(name if counts[name] == 1 else f"{name} ({n})" for n, name in enumerate(names))
+
+
+def is_repeated_in(name: str, names: Sequence[str]) -> bool:
+    return any(other == f"{name} ({label})" for label, other in enumerate(names))
 
 
 def refuse_unusable(names: Iterable[str], source: Path) -> None:

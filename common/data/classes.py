@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from ..errors import InputError
-from .class_names import canonical
+from .class_names import canonical, is_repeated_in
 from .dataset import Dataset
 
 
@@ -73,6 +73,8 @@ def relabel(data: Dataset, names: tuple[str, ...], complaint: str, owner: str) -
         [numbers.get(name, numbers.get(canonical(name), -1)) for name in data.class_names], np.int32
     )
     if unknown := [data.class_names[label] for label in np.flatnonzero(renumbered < 0)]:
+        if is_repeated_in(unknown[0], names):
+            raise InputError(f"{complaint}: {owner} has several classes named {unknown[0]}")
         raise InputError(f"{complaint}: {owner} lacks {_some(unknown)}")
     return dataclasses.replace(data, labels=renumbered[data.labels], class_names=names)
 

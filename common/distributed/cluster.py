@@ -45,6 +45,7 @@ class Cluster:
         """Collective."""
         self.comm = comm
         self.timeout_seconds = timeout_seconds
+        self.may_end_the_process = True  # as is the only way out of a stall
         self.rank: int = comm.rank if comm else 0
         self.size: int = comm.size if comm else 1
         self.host = socket.gethostname()

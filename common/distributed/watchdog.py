@@ -114,7 +114,8 @@ class Watchdog:
         self._advice = ""
 
     def __enter__(self) -> "Watchdog":
-        self._thread.start()
+        if self._cluster.may_end_the_process:
+            self._thread.start()
         return self
 
     def __exit__(self, _: object, raised: BaseException | None, __: TracebackType | None) -> None:
@@ -145,7 +146,8 @@ class Watchdog:
     def _stand_down(self) -> None:
         self._cluster.barrier()
         self._done.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
         # MPI wants every message received before it ends.
         self._send(None)

@@ -72,6 +72,7 @@ class Placement:
     fused: bool = False
     cuda_graph: bool = False
     may_compile: bool = False  # if the self-test finds the fused step wanting
+    rejoins: bool = field(default=False, repr=False)  # will leave its allreduce for other groups'
 
     @property
     def device(self) -> str:

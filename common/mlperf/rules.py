@@ -60,6 +60,7 @@ class Division:
     broken_rules: tuple[str, ...]  # what the closed division asks for and this run does not do
     # Resuming or rehearsing makes a run open, but it trains just as a closed one does.
     keeps_the_method: bool
+    concerns_the_user: bool = True  # the rules mean nothing to a run on other data
 
     @classmethod
     def decide(
@@ -74,7 +75,8 @@ class Division:
         excused = {_UNBROKEN, _NO_STEP_LIMIT}
         if data.synthetic:
             excused |= {_ALL_OF_IMAGENET, _ORIGINAL_FILES}
-        return cls(broken, excused.issuperset(broken))
+        aims_at_them = settings.accuracy_threshold == TARGET_TOP1 or data.synthetic
+        return cls(broken, excused.issuperset(broken), data.is_imagenet or aims_at_them)
 
     @property
     def is_closed(self) -> bool:
@@ -84,10 +86,11 @@ class Division:
     def name(self) -> str:
         return "closed" if self.is_closed else "open"
 
-    def describe(self) -> str:
+    def describe(self) -> list[str]:
         if self.is_closed:
-            return "Division: closed"
-        return f"Division: open, as closed needs {', '.join(self.broken_rules)}"
+            return ["Division: closed"]
+        line = f"Division: open, as closed needs {', '.join(self.broken_rules)}"
+        return [line] if self.concerns_the_user else []
 
 
 def submission_faults(caches_dropped: bool, init_seconds: float) -> Iterator[str]:
@@ -125,6 +128,8 @@ def _closed_rules(
         "a LARS coefficient of 0.001": not lars or settings.lars_eta == 0.001,
         "momentum 0.9": settings.mom == 0.9 or free_momentum,
         "a weight decay of 1e-4 times a power of 2": allowed_decay,
+        "training from scratch": not settings.init_weights,
+        "ImageNet's own validation set": not settings.val_split,
         "no weight average": not settings.average_half_life,
         "images decoded anew for each crop": not settings.store_images,
         "no gradient clipping": settings.clip_global_norm is None,

@@ -1,6 +1,7 @@
 """Model weights in safetensors files, under torchvision's names."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ FORMAT_VERSION = 1
 MAX_WEIGHTS_BYTES = 10 << 30
 _FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
+_TRANSFORMERS_NAME = re.compile(
+    r"resnet\.(?:embedder\.embedder"
+    r"|encoder\.stages\.(\d)\.layers\.(\d\d?)\.(?:layer\.(\d)|shortcut))"
+    r"\.(convolution|normalization)\.(\w+)"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Weights:
     classes: int  # those trained on, which may be fewer than the outputs
     image_size: int | None = None
     class_names: tuple[str, ...] | None = None
+    # Another library's names, such as "tench, Tinca tinca", are seldom those of a data set's folders.
+    has_foreign_names: bool = False
 
     @property
     def network(self) -> Network:
@@ -33,7 +41,7 @@ class Weights:
 
     @property
     def metadata(self) -> dict[str, str]:
-        metadata = {name: value for name, value in vars(self).items() if name != "state"}
+        metadata = {name: getattr(self, name) for name in ("classes", "image_size", "class_names")}
         return {"rn50": json.dumps({"version": FORMAT_VERSION, **metadata})}
 
 
@@ -69,14 +77,30 @@ def read_safetensors(path: Path) -> Weights:
 def _bare(name: str) -> str:
     while name.startswith(_WRAPPER_PREFIXES):
         name = name.partition(".")[2]
-    return name
+    return _from_transformers(name)
+
+
+def _from_transformers(name: str) -> str:
+    """Its resnet.encoder.stages.0.layers.2.layer.1.convolution is torchvision's layer1.2.conv2."""
+    match = _TRANSFORMERS_NAME.fullmatch(name)
+    if not match:
+        return name.replace("classifier.1.", "fc.")
+
+    stage, block, unit, kind, part = match.groups()
+    is_conv = kind == "convolution"
+    if stage is None:
+        return f"{'conv' if is_conv else 'bn'}1.{part}"
+    prefix = f"layer{int(stage) + 1}.{block}"
+    if unit is None:
+        return f"{prefix}.downsample.{0 if is_conv else 1}.{part}"
+    return f"{prefix}.{'conv' if is_conv else 'bn'}{int(unit) + 1}.{part}"
 
 
 def _expected_shapes(path: Path, tensors: dict[str, Any]) -> Shapes:
     shapes = {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
     classes = (shapes.get("fc.bias") or (1,))[0]
     expected = Network(min(max(classes, 1), MAX_CLASSES)).tensors
-    wrong = f"{path} is not a ResNet-50 with torchvision's names"
+    wrong = f"{path} is not a ResNet-50 with torchvision's or transformers' names"
     for name, shape in expected.items():
         if name not in shapes:
             raise InputError(f"{wrong}: it has no {name}")

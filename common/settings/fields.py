@@ -16,6 +16,21 @@ from ..errors import InputError
 NONE = "none"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_CLOSE_ENOUGH = 0.8
+# What other trainers call our settings.
+_USUAL_NAMES = {
+    "learning_rate": "lr",
+    "weight_decay": "wd",
+    "momentum": "mom",
+    "epochs": "num_epochs",
+    "opt": "optimizer",
+    "output": "output_dir csv",
+    **dict.fromkeys(("pretrained", "weights", "model", "checkpoint"), "init_weights weights"),
+    **dict.fromkeys(("image_size", "img_size", "input_size"), "image_shape"),
+    **dict.fromkeys(("data", "data_dir", "data_path", "train_dir"), "data_train data_val"),
+    **dict.fromkeys(("workers", "num_workers"), "dali_threads threads"),
+    **dict.fromkeys(("topk", "top_k"), "top"),
+}
 _LIMITS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -35,8 +50,16 @@ def fields_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    """A name that is close to it, or that other trainers use it for. Else nothing."""
+    by_bare_name = {_bare(name): name for name in known}
+    bare = _bare(word)
+    close = [name for name in _USUAL_NAMES.get(bare, "").split() if name in by_bare_name]
+    close += difflib.get_close_matches(bare, by_bare_name, n=1, cutoff=_CLOSE_ENOUGH)
+    return f"; did you mean {by_bare_name[close[0]]}?" if close else ""
+
+
+def _bare(name: str) -> str:
+    return name.lstrip("-").lower().replace("-", "_")
 
 
 def flag(name: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..files import reading
 
+HUB = "hf:"  # before the name of a model on Hugging Face
 _SAMPLE = Path(__file__).parent.parent / "sample"
 _SHORT_INDEX_LINE_BYTES = 10
 _EMBEDDED = {f"sample:{split}": _SAMPLE / f"{split}.rec" for split in ("train", "val")}
@@ -44,5 +45,9 @@ class Location:
 
 
 def anchored(path: Path, folder: Path) -> Path:
-    """`path` as seen from `folder`. The embedded sample is the same from anywhere."""
-    return path if str(path) in _EMBEDDED else (folder / path).absolute()
+    """`path` as seen from `folder`. The sample and the Hub are the same from anywhere."""
+    return path if str(path) in _EMBEDDED or is_on_the_hub(path) else (folder / path).absolute()
+
+
+def is_on_the_hub(path: Path) -> bool:
+    return str(path).startswith(HUB)

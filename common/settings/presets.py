@@ -22,8 +22,8 @@ MAX_CONFIG_BYTES = 1 << 20
 _MAX_BASES = 8
 _BASE_KEY = "base"
 _PROVEN_GPUS_KEY = "proven_gpus"
-# A layer that gives one of these drops the other from the layers below.
-_BATCH_SIZES = ("batch_size", "global_batch_size")
+# A layer that gives one of a pair drops the other from the layers below.
+_ALTERNATIVES = (("batch_size", "global_batch_size"), ("data_val", "val_split"))
 
 # docs/fast.md has the measurements behind each entry.
 FAST_RECIPE: Layer = {
@@ -62,8 +62,9 @@ def overlay(below: Layer, above: Layer) -> Layer:
     if epochs and below.get("warmup_epochs", TrainSettings.warmup_epochs) > epochs:
         below = below | {"warmup_epochs": _SHORT_RUN_WARMUP_FRACTION * epochs}
 
-    if any(above.get(name) is not None for name in _BATCH_SIZES):
-        below = below | dict.fromkeys(_BATCH_SIZES)
+    for pair in _ALTERNATIVES:
+        if any(above.get(name) is not None for name in pair):
+            below = below | dict.fromkeys(pair)
     return below | above
 
 

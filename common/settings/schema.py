@@ -20,6 +20,7 @@ DECAY_POWERS = {POLYNOMIAL: 2, "linear": 1}
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
 _LEAST_MICRO_BATCH = 8
+_WEIGHTS = "a safetensors file, a run, a checkpoint, a model's folder, or hf:ORG/NAME"
 MOST_BATCH_ROUNDING = 0.04  # of a global batch: a rate and a schedule still suit one that close
 
 
@@ -198,10 +199,9 @@ class ValidationDataSettings(Settings):
     data_val: Path | None = option(None, "RecordIO, class folders, a label file, or sample:val")
     data_val_idx: Path | None = option(None, "its .idx file, if not beside the .rec")
     data_val_labels: Path | None = option(None, "its label file, if it is a flat folder")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("data_val")
+    val_split: float | None = option(
+        None, "with no validation set, hold out this share of each class", above=0, below=1
+    )
 
     @property
     def validation_data(self) -> Location:
@@ -332,6 +332,7 @@ class RecipeSettings(Settings):
         "closed", "fast replaces the optimizer, schedule and crops of a config; flags go on top"
     )
     zero_gamma: bool = option(False, "start the last BN scale of each block at 0")
+    init_weights: Path | None = option(None, f"start from {_WEIGHTS}")
     init: Literal["mlperf", "mosaic"] = option(
         "mlperf", "mosaic starts BN scales uniform from 0 to 1, and the dense layer He normal"
     )
@@ -394,6 +395,19 @@ class TrainSettings(
         super().__post_init__()
         if self.resume and self.output_dir is None:
             raise InputError("--resume needs the run's --output-dir")
+        if self.data_val and self.val_split:
+            raise InputError("give either --data-val or --val-split")
+        if not self.data_val and not self.val_split:
+            raise InputError("--data-val is required; or hold out some images with --val-split 0.2")
+        if self.init_weights and self.zero_gamma:
+            raise InputError(
+                "--zero-gamma and --recipe fast start from scratch, so they cannot go with "
+                "--init-weights; try --config finetune"
+            )
+
+    @property
+    def data_locations(self) -> list[Location]:
+        return [self.training_data, *([self.validation_data] if self.data_val else [])]
 
     def training_size(self, fraction: float) -> int:
         """That fraction of the image size, rounded as progressive resizing takes it."""
@@ -414,17 +428,34 @@ class TrainSettings(
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(InputSettings, MachineSettings, ValidationDataSettings):
+class ModelSettings(InputSettings, MachineSettings):
     """Model"""
 
-    weights: Path | None = option(
-        None, "safetensors from rn50, torchvision or timm, or a checkpoint"
-    )
+    weights: Path | None = option(None, _WEIGHTS)
     classes: Path | None = option(None, "text file that names the model's outputs, one a line")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(ModelSettings, ValidationDataSettings):
+    """Mistakes"""
+
+    missed: Path | None = option(None, "list the images that it got wrong in this new CSV file")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("data_val")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ModelSettings):
+    """Predictions"""
+
+    top: int = option(5, "how many classes to give for each image", least=1, most=1000)
+    csv: Path | None = option(None, "also write them into this new CSV file")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ from ..engines.selftest.step_ladder import step_ladder
 from ..errors import InputError
 from ..model.resnet import Network, Stage, State
 from ..settings.locations import Location
-from ..settings.schema import MAX_BATCH, Batching, EvalSettings, StepSettings, UpdateSettings
+from ..settings.schema import MAX_BATCH, Batching, ModelSettings, StepSettings, UpdateSettings
 from ..terminal import Say
 
 # What the plain 16-bit step needs: 21 GB for 400 images of 224 px, and a little to spare.
@@ -59,7 +59,7 @@ def step_bytes_an_image(settings: StepSettings) -> int:
 
 @dataclass(frozen=True)
 class RunContext:
-    settings: StepSettings | EvalSettings
+    settings: StepSettings | ModelSettings
     cluster: Cluster
     batching: Batching
     placement: Placement
@@ -68,7 +68,7 @@ class RunContext:
 
     @classmethod
     def check(
-        cls, settings: StepSettings | EvalSettings, cluster: Cluster, data: Iterable[Location]
+        cls, settings: StepSettings | ModelSettings, cluster: Cluster, data: Iterable[Location]
     ) -> "RunContext":
         """Quick, so that a mistake is reported before any framework loads. Collective."""
         machine = Machine.probe(settings, cluster)

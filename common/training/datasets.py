@@ -8,6 +8,7 @@ from ..checkpoint.format import Checkpoint, DataIdentity
 from ..data.classes import align_with_training
 from ..data.dataset import Dataset
 from ..data.formats.sources import open_dataset
+from ..data.holdout import hold_out
 from ..data.imagenet import refuse_misordered_labels
 from ..data.overlap import overlap_note
 from ..data.survey import survey
@@ -47,6 +48,8 @@ class Datasets:
 
 
 def _open_both(settings: TrainSettings, lazily: bool) -> tuple[Dataset, Dataset]:
+    if settings.val_split:
+        return hold_out(open_dataset(settings.training_data), settings.val_split)
     train = open_dataset(settings.training_data, lazily=lazily)
     return train, open_dataset(settings.validation_data, lazily=lazily)
 
@@ -56,7 +59,8 @@ def _check(
 ) -> tuple[Dataset, DataProfile, DataIdentity]:
     """Returns the validation set with the training set's label numbers."""
     profile = DataProfile.of(train, val, settings)
-    val = align_with_training(val, train)
+    if not settings.val_split:
+        val = align_with_training(val, train)
     identity = {"train": resume.identify(train), "val": resume.identify(val)}
 
     refuse_misordered_labels(val, train)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.weights import load_weights
 from ..data import imagenet
 from ..distributed.cluster import Cluster
 from ..errors import InputError
@@ -10,6 +11,7 @@ from ..mlperf.log import hyperparameters
 from ..mlperf.rules import DataProfile, Division
 from ..model.resnet import Network
 from ..settings.fields import flag
+from ..settings.locations import is_on_the_hub
 from ..settings.saved import to_entries
 from ..settings.schema import DryRunSettings, TrainSettings
 from .datasets import Datasets
@@ -28,7 +30,9 @@ def plan(
     division = Division.decide(settings, schedule.global_batch_size, data)
     entries = to_entries(settings)
     if settings.data_train == NO_DATA:
-        del entries["data_train"], entries["data_val"]
+        entries = {
+            name: value for name, value in entries.items() if getattr(settings, name) != NO_DATA
+        }
     sizes = list(dict.fromkeys(training_sizes(settings)))
     petaflop = schedule.flops(Network(data.outputs)) / 1e15
     needed_rate = schedule.final_step * schedule.global_batch_size / (ranks * target_seconds)
@@ -65,14 +69,14 @@ def plan(
         f"Work: {petaflop:,.4g} PFLOP; to take {target_seconds:g} s, each device must train on "
         f"{needed_rate:,.0f} images/s",
         f"Evaluations after epochs: {', '.join(map(str, schedule.evaluation_epochs)) or 'none'}",
-        division.describe(),
+        *division.describe(),
     ]
     return values, lines
 
 
 def _data_profile(settings: TrainSettings) -> tuple[DataProfile, list[str]]:
     """Data that was named is opened just as training opens it."""
-    if settings.data_train == settings.data_val == NO_DATA:
+    if settings.data_train == NO_DATA and settings.data_val in (NO_DATA, None):
         profile = DataProfile(
             settings.num_examples or imagenet.TRAIN_SAMPLES,
             settings.num_val_examples or imagenet.VAL_SAMPLES,
@@ -85,5 +89,7 @@ def _data_profile(settings: TrainSettings) -> tuple[DataProfile, list[str]]:
     for name in ("data_train", "data_val"):
         if getattr(settings, name) == NO_DATA:
             raise InputError(f"{flag(name)} is required")
+    if settings.init_weights and not is_on_the_hub(settings.init_weights):
+        load_weights(settings.init_weights)
     data = Datasets.open(settings, Cluster(), checkpoint=None, say=print)
     return data.profile, data.describe()

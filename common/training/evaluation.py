@@ -14,12 +14,31 @@ from ..data.pipeline.sampler import Sampler
 from ..distributed.cluster import Cluster
 from ..engines.protocol import Engine
 
+_UNBALANCED_RATIO = 2  # of the largest class to the smallest
+_MOST_CLASSES_WITHOUT_TOP5 = 5
+
+OnBatch = Callable[[np.ndarray, np.ndarray], None]
+
 
 @dataclass(frozen=True)
 class Score:
-    top1_correct: int
+    class_correct: np.ndarray
+    class_sizes: np.ndarray
     top5_correct: int
-    samples: int
+
+    @property
+    def samples(self) -> int:
+        return int(self.class_sizes.sum())
+
+    @property
+    def top1_correct(self) -> int:
+        return int(self.class_correct.sum())
+
+    @property
+    def mean_recall(self) -> float:
+        """Over the classes that have images. Unlike in top-1, large ones cannot hide small."""
+        present = self.class_sizes > 0
+        return float(np.mean(self.class_correct[present] / self.class_sizes[present]))
 
     @property
     def top1(self) -> float:
@@ -30,10 +49,24 @@ class Score:
         return self.top5_correct / self.samples
 
     def as_dict(self) -> dict[str, float]:
-        return {"top1": self.top1, "top5": self.top5, "eval_samples": self.samples}
+        return {
+            "top1": self.top1,
+            "top5": self.top5,
+            "mean_recall": self.mean_recall,
+            "eval_samples": self.samples,
+        }
 
-    def describe(self) -> str:
-        return f"top-1 {self.top1:.2%}  top-5 {self.top5:.2%}  on {self.samples:,} images"
+    def describe(self, with_recall: bool = False) -> str:
+        parts = [f"top-1 {self.top1:.2%}"]
+        if len(self.class_sizes) > _MOST_CLASSES_WITHOUT_TOP5:
+            parts.append(f"top-5 {self.top5:.2%}")
+        if with_recall or is_unbalanced(self.class_sizes):
+            parts.append(f"mean recall {self.mean_recall:.2%}")
+        return "  ".join([*parts, f"on {self.samples:,} images"])
+
+
+def is_unbalanced(class_sizes: np.ndarray) -> bool:
+    return bool(class_sizes.max() >= _UNBALANCED_RATIO * class_sizes[class_sizes > 0].min())
 
 
 class Evaluator:
@@ -52,15 +85,18 @@ class Evaluator:
         plans = Sampler(len(data), batch_size, cluster.rank, cluster.size).evaluation()
         return cls(Loader(data, itertools.cycle(plans), decoder.submit, depth), len(plans), cluster)
 
-    def score(self, engine: Engine, on_batch: Callable[[], None] = lambda: None) -> Score:
-        """Collective."""
-        counts = np.zeros(3, np.int64)
+    def score(self, engine: Engine, classes: int, on_batch: OnBatch = lambda *_: None) -> Score:
+        """`on_batch` gets each batch's logits and labels. Collective."""
+        counts = np.zeros((3, classes), np.int64)  # top-1, top-5 and all
         with self._cluster.sync_errors():
             for logits, labels in predictions(engine, itertools.islice(self._loader, self.batches)):
-                counts += count_correct(logits, labels)
-                on_batch()
-        top1_correct, top5_correct, samples = self._cluster.allreduce_sum(counts).tolist()
-        return Score(top1_correct, top5_correct, samples)
+                is_real = labels >= 0
+                places = places_of(logits[is_real], labels[is_real])
+                for row, counted in enumerate((places < 1, places < 5, places >= 0)):
+                    np.add.at(counts[row], labels[is_real][counted], 1)
+                on_batch(logits, labels)
+        top1, top5, sizes = self._cluster.allreduce_sum(counts)
+        return Score(top1, sizes, int(top5.sum()))
 
     def close(self) -> None:
         self._loader.close()
@@ -80,13 +116,9 @@ def predictions(
         yield pending(), labels
 
 
-def count_correct(logits: np.ndarray, labels: np.ndarray) -> tuple[int, int, int]:
-    """Top-1, top-5 and samples. Ties go to the lower class, as with argmax; a NaN is wrong."""
-    is_real = labels >= 0
-    logits = logits[is_real]
-    labels = labels[is_real, None]
-
+def places_of(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How many classes beat each label. Ties go to the lower class, as with argmax; a NaN loses."""
+    labels = labels[:, None]
     own = np.take_along_axis(logits, labels, axis=1)
     ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels))
-    places = ahead.sum(axis=1)[~np.isnan(logits).any(axis=1)]
-    return int((places < 1).sum()), int((places < 5).sum()), len(labels)
+    return np.where(np.isnan(logits).any(axis=1), np.iinfo(np.int32).max, ahead.sum(axis=1))

@@ -189,7 +189,7 @@ class Loop:
         place = f"the evaluation of epoch {epoch}"
         may_compile = not self._has_evaluated
 
-        def on_batch() -> None:
+        def on_batch(*_: object) -> None:
             self.watchdog.heartbeat(place, may_compile)
             if self.preemption.is_signalled:
                 raise Stopped
@@ -198,7 +198,7 @@ class Loop:
         self.recorder.evaluation_starts(epoch)
         self.engine.average_bn_stats()
         with self.scored_weights():
-            score = self.evaluator.score(self.engine, on_batch)
+            score = self.evaluator.score(self.engine, self.network.classes, on_batch)
         self._has_evaluated = True
         self._settle()
         self.recorder.evaluation_done(epoch, score)

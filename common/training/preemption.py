@@ -2,6 +2,7 @@
 
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,8 @@ class Preemption:
 def catch_preemption(takes_checkpoints: bool) -> Iterator[Preemption]:
     """With no checkpoint to take, a signal may as well end the job at once."""
     preemption = Preemption()
-    numbers = _STOP_SIGNALS if takes_checkpoints else ()
+    gets_signals = threading.current_thread() is threading.main_thread()
+    numbers = _STOP_SIGNALS if takes_checkpoints and gets_signals else ()
     handlers = {number: signal.signal(number, preemption.note) for number in numbers}
     try:
         yield preemption

@@ -22,7 +22,7 @@ from ..terminal import Terminal
 from . import hints
 from .context import RunContext
 from .datasets import Datasets
-from .evaluation import Score
+from .evaluation import Score, is_unbalanced
 from .inputs import Inputs
 from .meter import EpochTimes, Interval, Position
 from .monitor import Monitor
@@ -68,6 +68,7 @@ class Recorder:
         self._epoch_loss: float | None = None
         self._watches_curve = False
         self._stores_images = False
+        self._is_unbalanced = False
         self._trained_images = 0
         self._training_seconds = 0.0
 
@@ -100,6 +101,9 @@ class Recorder:
         data = inputs.data
         schedule = inputs.schedule
         self._has_begun = True
+        self._is_unbalanced = not data.train.has_unread_labels and is_unbalanced(
+            data.train.class_sizes
+        )
         self._stores_images = inputs.stored_size is not None
         self._classes = data.train.class_count
         self._steps_per_epoch = schedule.steps_per_epoch
@@ -129,7 +133,8 @@ class Recorder:
         )
         if inputs.note:
             say(inputs.note)
-        say(division.describe())
+        for line in division.describe():
+            say(line)
         if division.is_closed:
             for fault in submission_faults(caches_dropped(self._cluster.hosts), self._init_seconds):
                 say(f"Warning: {fault}")
@@ -218,9 +223,10 @@ class Recorder:
 
         self.summary.top1 = score.top1
         self.summary.top5 = score.top5
+        self.summary.mean_recall = score.mean_recall
         self.summary.eval_samples = score.samples
         self._metrics("eval", epoch, **score.as_dict())
-        self.terminal.say(f"Epoch {epoch}: {score.describe()}")
+        self.terminal.say(f"Epoch {epoch}: {score.describe(self._is_unbalanced)}")
 
         if self._epoch_loss is not None:
             hint = hints.mismatched_labels(

@@ -12,9 +12,12 @@ from safetensors.numpy import load_file
 from common.checkpoint import format
 from common.checkpoint.format import Checkpoint, Damaged, list_checkpoints, load_checkpoint
 from common.errors import InputError
+from common.model.resnet import Network
+from common.model.weights import Weights, to_safetensors
 from common.run_dir import RunDir
 from tests.support import (
     ROOT,
+    SHALLOW,
     checkpoint_steps,
     events,
     launch,
@@ -193,3 +196,18 @@ def test_a_leftover_partial_checkpoint_is_reclaimed(tmp_path):
     for step in (1, 2, 10):
         format.save_checkpoint(tmp_path, dataclasses.replace(SAVED, step=step), keep=2)
     assert sorted(os.listdir(tmp_path)) == ["step-000000002", "step-000000010"]
+
+
+@pytest.mark.slow
+def test_finetuning_resumes_exactly_and_without_its_first_weights(tiny, tmp_path, engine_name):
+    trained = Weights(Network(9, SHALLOW.stages).initial_state(5), 9)
+    start = write(tmp_path / "start.safetensors", to_safetensors(trained))
+    flags = ["--config=finetune", "--init-weights", start, "--lr=1e-3", "--seed=3", "--resume"]
+    flags += ["--engine", engine_name]
+    for name, faults, status in (("whole", "", 0), ("cut", "0:2:term", 75), ("cut", "", 0)):
+        done = shallow_run(tiny, tmp_path / name, *flags, faults=faults)
+        assert done.returncode == status, done.stderr
+        if faults:
+            start.unlink()
+    assert "Division" not in done.stdout and "top-5" not in done.stdout
+    np.testing.assert_equal(model(tmp_path / "cut"), model(tmp_path / "whole"))

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from common.distributed.hardware import core_of
-from common.training.evaluation import count_correct
+from common.training.evaluation import places_of
 from tests.ranks import sgd_engine
 from tests.support import (
     SHALLOW,
@@ -104,8 +104,8 @@ def test_evaluation_counts_are_exact_on_four_ranks(engine_name, tmp_path):
 def test_ties_and_nans_are_not_counted_as_correct():
     logits = np.zeros((4, 8))
     logits[2] = np.nan
-    assert count_correct(logits, np.array([0, 4, 0, -1])) == (1, 2, 3)
-    assert count_correct(logits, np.array([5, 7, 0, -1])) == (0, 0, 3)
+    first, fifth, broken, last = places_of(logits, np.array([0, 4, 0, 7]))
+    assert (first, fifth, last) == (0, 4, 7) and broken >= 8
 
 
 @pytest.mark.mpi

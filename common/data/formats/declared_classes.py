@@ -1,6 +1,5 @@
 """The class names that come with a sharded set."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from ...model.resnet import MAX_CLASSES
-from ..class_names import note_lookalikes, refuse_unusable
+from ..class_names import note_lookalikes, refuse_unusable, told_apart
 from ..dataset import Dataset
 
 
 def with_declared_names(data: Dataset, names: Sequence[str] | None, source: Path) -> Dataset:
-    """Refuses a label that is no class. A name that repeats, as "crane" does, gets its number."""
+    """Refuses a label that is no class."""
     limit = len(names) if names else MAX_CLASSES
     if len(bad := np.flatnonzero((data.labels < 0) | (data.labels >= limit))):
         label = data.labels[bad[0]]
@@ -25,9 +24,5 @@ def with_declared_names(data: Dataset, names: Sequence[str] | None, source: Path
     if not names:
         return data
     refuse_unusable(names, source)
-    counts = Counter(name.strip() for name in names)
-    unique = tuple(
-        name.strip() if counts[name.strip()] == 1 else f"{name.strip()} ({label})"
-        for label, name in enumerate(names)
-    )
+    unique = told_apart([name.strip() for name in names])
     return replace(data, class_names=unique, notes=data.notes + note_lookalikes(unique, source))

@@ -25,14 +25,14 @@ NOT_IN_A_TAR = -1
 @dataclass(frozen=True)
 class FileStore:
     root: str
-    names: Names  # relative to the root
+    names: Names  # relative to the root, if there is one
     archives: tuple[str, ...] = ()  # that hold the images, if they are not files of their own
     spans: np.ndarray | None = None  # images x (archive, offset, length, tar header's checksum)
     ignored: int = 0
 
     def extents(self, samples: np.ndarray) -> list[Extent]:
         if self.spans is None:
-            return [(f"{self.root}/{self.names[i]}", 0, WHOLE_FILE) for i in samples.tolist()]
+            return [(self.describe(sample), 0, WHOLE_FILE) for sample in samples.tolist()]
         extents = []
         for archive, offset, length, checksum in self.spans[samples].tolist():
             header = 0 if checksum == NOT_IN_A_TAR else tars.HEADER_BYTES
@@ -51,7 +51,7 @@ class FileStore:
 
     def describe(self, sample: int) -> str:
         if self.spans is None:
-            return f"{self.root}/{self.names[sample]}"
+            return f"{self.root}/{self.names[sample]}" if self.root else self.names[sample]
         archive, *_ = self.spans[sample]
         return f"{self.archives[archive]}/{self.names[sample]}"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...model.resnet import MAX_CLASSES
-from ..class_names import note_lookalikes, read_class_names
+from ..class_names import note_lookalikes, read_names, told_apart
 from ..dataset import REPLACED, UNREAD, BadImage, Dataset, Extent, Names
 from . import recordio
 from .columns import is_label_title
@@ -216,7 +216,7 @@ def _mark(file: Path) -> int:
 
 def _class_list(file: Path) -> tuple[str, ...] | None:
     listing = file.with_suffix(CLASS_LIST_SUFFIX)
-    return read_class_names(listing) if listing.exists() else None
+    return told_apart(read_names(listing)) if listing.exists() else None
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

@@ -7,16 +7,20 @@ from mxnet.ndarray import NDArray
 
 from ...distributed.cluster import Cluster
 from ...errors import InputError
+from ..protocol import Placement
 
 _GROUP_BYTES = 16 << 20
 
 
-def join_horovod(cluster: Cluster, on_gpu: bool) -> ModuleType:
+def join_horovod(cluster: Cluster, placement: Placement) -> ModuleType:
     """Collective."""
+    on_gpu = placement.gpu is not None
     # On a CPU, Horovod's polling and its copies take the cores that the model needs.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if on_gpu else "20")
     if not on_gpu:
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(1 << 20))
+    if placement.rejoins:  # Horovod crashes on a second start if both of these were ever set
+        os.environ.pop("HOROVOD_FUSION_THRESHOLD", None)
     import horovod.mxnet
 
     with cluster.sync_errors():
@@ -28,9 +32,9 @@ def join_horovod(cluster: Cluster, on_gpu: bool) -> ModuleType:
 
 
 class GradientAverager:
-    def __init__(self, gradients: list[NDArray], cluster: Cluster, on_gpu: bool) -> None:
+    def __init__(self, gradients: list[NDArray], cluster: Cluster, placement: Placement) -> None:
         """`gradients` come in the order of the forward pass."""
-        self._horovod = join_horovod(cluster, on_gpu)
+        self._horovod = join_horovod(cluster, placement)
         self.bytes = _bytes(gradients)
         self._groups = _groups(gradients)
 

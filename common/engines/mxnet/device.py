@@ -16,7 +16,7 @@ class MxnetDevice(Device):
         on_gpu = placement.gpu is not None
         self._context = mx.gpu(placement.gpu) if on_gpu else mx.cpu()
         self._dtype = placement.dtype if on_gpu else "float32"
-        self._horovod = join_horovod(cluster, on_gpu) if cluster.size > 1 else None
+        self._horovod = join_horovod(cluster, placement) if cluster.size > 1 else None
 
     def allreduce(self, size_bytes: int) -> Work:
         assert self._horovod

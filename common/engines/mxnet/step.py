@@ -32,7 +32,7 @@ class Step:
         self.averager = None
         if config.cluster.size > 1:
             grads = list(self._grads.values())
-            self.averager = GradientAverager(grads, config.cluster, builder.on_gpu)
+            self.averager = GradientAverager(grads, config.cluster, config.placement)
 
         self._pending = nd.zeros(2, labels.context)  # this step's loss and samples
         self._totals = nd.zeros(3, labels.context)  # loss, samples, skipped steps
