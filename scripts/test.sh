@@ -10,4 +10,5 @@ lint-imports --no-cache --no-logo
 mypy
 # Hundreds of processes import these, and PYTHONDONTWRITEBYTECODE would have each compile them.
 python -m compileall -q common tests benchmarks
-pytest "$@"
+# A file stays on one worker, as its tests share runs.
+pytest --numprocesses 2 --dist loadfile "$@"

@@ -26,7 +26,9 @@ def private_index_cache(tmp_path_factory):
     # Keep downloaded models where they are, and rebuilt indexes out of the user's home.
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # so that one compiles
+    os.environ["XDG_CACHE_HOME"] = str(shared / "cache")
 
 
 @pytest.fixture(params=["mxnet", "torch"])

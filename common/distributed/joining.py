@@ -5,6 +5,7 @@ A process that no launcher started never loads MPI.
 
 import ctypes
 import os
+import signal
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import Exit, InputError
+from ..errors import InputError
 from ..terminal import complain, warn
 from . import network
 from .cluster import Cluster
@@ -80,7 +81,8 @@ def _deadline(seconds: float, goal: str, cause: str) -> Iterator[None]:
             f"{f'the {size}' if size else 'the'} ranks did not {goal} within {seconds:g} s, so "
             f"{cause}. Those that are waiting are listed above. {network.remedy('MPI')}"
         )
-        os._exit(Exit.FAILED)
+        # Before MPI is up, MPICH's launcher ends the other hosts' ranks only for a signal.
+        os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=give_up, daemon=True).start()
     try:

@@ -26,7 +26,8 @@ _STARTERS = {"mpirun": Mpirun, "slurm": Slurm, "docker": Docker}
 _USUAL_RUNS = 5
 _TIME_LIMIT_SIGNAL = signal.SIGUSR1  # which scripts/run.sub asks Slurm for
 _SIGNAL_LAG_SECONDS = 2.0  # a scheduler may signal the ranks before it signals the series
-# How launchers report ranks that SIGTERM or SIGINT ended, as during start-up.
+# How launchers report ranks that SIGTERM or SIGINT ended, as during start-up. MPICH also gives 15
+# where it cannot start, which should end the series too.
 _SIGNALLED = (Exit.STOPPED, Exit.INTERRUPTED, 143, 15, -15, -2)
 _CANNOT_START = (Exit.BAD_INPUT, 125, 126, 127)
 
@@ -143,7 +144,7 @@ class Series:
             _say("The time limit is near, so the job is queued again for the remaining runs")
             if starter.requeue():
                 return Exit.STOPPED
-        _say(f"A signal ended the series. To carry on, start it again with DATESTAMP={self._name}")
+        _say(f"The series stops here. To carry on, start it again with DATESTAMP={self._name}")
         is_ctrl_c = status == Exit.INTERRUPTED or self._signals == {signal.SIGINT}
         return Exit.INTERRUPTED if is_ctrl_c and status != Exit.STOPPED else Exit.STOPPED
 

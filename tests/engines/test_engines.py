@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from common.distributed.cluster import Cluster
 from common.engines.protocol import EngineConfig, Placement
-from common.model.resnet import Network
+from common.model.resnet import Network, Stage
 from common.settings.schema import TrainSettings, UpdateSettings
 from common.training.context import RunContext
 from tests.support import SHALLOW, WIDE, make_engine, random_batch, relative_error
@@ -211,3 +211,12 @@ def test_smaller_images_train_as_in_an_engine_made_for_them(engine_name):
     for engine in (large, small):
         engine.train_step(*random_batch(1), lr=1)
     np.testing.assert_equal(large.state(), small.state())
+
+
+def test_a_strided_convolution_of_one_pixel_moves_only_its_central_weights():
+    network = Network(5, (Stage(8, 1, 1), Stage(8, 1, 2), Stage(8, 1, 2), Stage(512, 1, 2)))
+    engine = make_engine("torch", network, 64, 16, "bfloat16", optimizer="sgd", wd=0)
+    for step in range(3):
+        engine.train_step(*random_batch(step, 64, 16), lr=0.01)
+    moved = engine.state()["momentum/layer4.0.conv2.weight"].any(axis=(0, 1))
+    assert moved.tolist() == [[False] * 3, [False, True, False], [False] * 3]

@@ -29,6 +29,11 @@ def convolve_wgrad(
     return weight_grad.contiguous(memory_format=torch.channels_last)
 
 
+def safe_stride(input_size: int, stride: int) -> int:
+    """On one pixel all strides agree, but oneDNN's strided bf16 weight gradient holds garbage."""
+    return stride if input_size > 1 else 1
+
+
 def to_nhwc(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
@@ -48,7 +53,7 @@ def _operands(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[Any
         to_nchw(x),
         weight,
         bias,
-        [stride] * 2,
+        [safe_stride(x.shape[1], stride)] * 2,
         [padding] * 2,
         dilation,
         transposed,

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...model.resnet import BN_DECAY, BN_EPSILON, PIXEL_MEAN, PIXEL_STD, Block, ConvNorm, Network
+from .convolution import safe_stride
 from .sync_batch_norm import sync_batch_norm
 
 
@@ -71,7 +72,9 @@ class ResNet(nn.Module):
         return x
 
     def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
-        x = self._layers[unit.conv](x)
+        conv = self._layers[unit.conv]
+        assert isinstance(conv, nn.Conv2d)
+        x = functional.conv2d(x, conv.weight, None, safe_stride(x.shape[-1], unit.stride), unit.padding)
         norm = self._layers[unit.norm]
         if self.training and self.bn_group is not None:
             assert isinstance(norm, BatchNorm)
