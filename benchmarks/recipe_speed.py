@@ -1,7 +1,8 @@
-"""The fast recipe beside the closed one: python -m benchmarks.recipe_speed STUDY DATA RUNS
+"""Recipes side by side: python -m benchmarks.recipe_speed STUDY DATA RUNS
 
-DATA holds train/ and val/. Each run has one core, and as many go at once as there are cores. RUNS
-keeps their output, and a run that has finished there is not repeated.
+DATA holds train/ and val/: mini-ImageNet for `trials` and `mini`, and else Imagenette. Each run has
+one core, and as many go at once as there are cores. RUNS keeps their output, and a run that has
+finished there is not repeated.
 """
 
 import argparse
@@ -10,49 +11,55 @@ import os
 import queue
 import re
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from benchmarks.harness import ROOT
 
-from benchmarks.harness import python
-
-COMMON = "--engine=torch --num-classes=10 --keep-checkpoints=0 --tensorboard=false"
-FINISHED = ("completed", "success")
-AT_96, AT_128 = "--image-shape=96", "--image-shape=128"
+COMMON = "--engine=torch --keep-checkpoints=0 --tensorboard=false --accuracy-threshold=none"
+AT_96 = "--image-shape=96"
 FULL_SIZE = "--first-size=1"
-FASHION = "--config=demo --image-shape=32"
 SOFTMAX = "--loss=softmax"
+MINI = "--num-classes=100 --image-shape=48"
+TRIAL_IMAGES_A_CLASS = 100
+# imagenet-fast, with its rate and warmup scaled to this batch and length.
+PUBLISHED = (
+    "--config=imagenet-fast --global-batch-size=128 --lr=0.128 --warmup-epochs=2 "
+    "--first-size=0.5 --last-size=1 --min-random-area=0.35 --bind=false --eval-from=1"
+)
 
 
-def closed(epochs, *flags):
-    """Its decay leaves little for the last epoch to add, so the one before is scored too."""
-    scoring = f"--eval-period={epochs - 1} --eval-offset={epochs - 2}"
+def run_of(epochs, *flags):
+    scoring = f"--eval-period={epochs} --eval-offset={epochs - 1}"
     return " ".join([f"--num-epochs={epochs}", scoring, *flags])
 
 
 def fast(epochs, *flags):
-    scoring = f"--eval-period={epochs} --eval-offset={epochs - 1}"
-    return " ".join(["--recipe=fast", f"--num-epochs={epochs}", scoring, *flags])
+    return run_of(epochs, "--recipe=fast", *flags)
+
+
+def lars(epochs, lr, area, *flags):
+    tuning = f"--lr={lr} --min-random-area={area} --warmup-epochs={epochs / 10}"
+    return run_of(epochs, MINI, "--zero-gamma", tuning, *flags)
 
 
 # For each study, every contender's flags and seeds.
 STUDIES = {
-    "race": {
-        "closed, 10 epochs, lr 1": (closed(10, "--lr=1"), [1]),
-        "closed, 10 epochs": (closed(10), [1]),
-        "closed, 12 epochs": ("--num-epochs=12 --eval-period=1 --accuracy-threshold=0.72", [1]),
-        "fast, 4 epochs": (fast(4), [1, 2, 3]),
+    "trials": {
+        f"lr {lr}, crops from {area}": (lars(5, lr, area, "--image-shape=32"), [1])
+        for lr, area in ((1, 0.35), (2, 0.35), (4, 0.35), (2, 0.08), (2, 0.7))
     },
-    "larger": {
-        "closed, 10 epochs": (closed(10, AT_128), [1]),
-        "fast, 5 epochs": (fast(5, AT_128), [1]),
-        "fast, 25 epochs": (fast(25, AT_128), [1]),
+    "mini": {
+        "tuned LARS": (lars(20, 2, 0.35), [1]),
+        "fast": (fast(14, MINI), [1]),
+        "fast, earlier growth": (fast(10, MINI, "--shallow-share=0.6 --hold-share=0.7"), [1]),
+        "published": (run_of(9, PUBLISHED, MINI), [1]),
     },
-    "fashion": {
-        "closed, 4 epochs": (closed(4, FASHION), [1]),
-        "fast, 2 epochs": (fast(2, FASHION), [1]),
-        "fast, 4 epochs": (fast(4, FASHION), [1]),
+    "stored": {
+        "stored": (fast(4), [1, 2]),
+        "streamed": (fast(4, "--store-images=false"), [1, 2]),
     },
     "loss": {"sigmoid": (fast(3), [1, 2, 3]), "softmax": (fast(3, SOFTMAX), [1, 2, 3])},
     "ablation": {
@@ -72,28 +79,44 @@ STUDIES = {
 }
 
 
-def train(flags, seed, data, runs, core):
-    """Returns each evaluation's seconds, less those of the evaluations before, and its top-1."""
-    folder = runs / f"{re.sub(r'[^a-z0-9.]+', '-', flags).strip('-')}-seed-{seed}"
-    summary = folder / "summary.json"
-    if not summary.exists() or json.loads(summary.read_text())["status"] not in FINISHED:
+def first_of_each_class(data, runs):
+    """A label file for a part of the training set."""
+    runs.mkdir(parents=True, exist_ok=True)
+    with (runs / "part.csv").open("w") as table:
+        for folder in sorted((data / "train").iterdir()):
+            images = sorted(folder.iterdir())[:TRIAL_IMAGES_A_CLASS]
+            table.writelines(f"{image},{folder.name}\n" for image in images)
+    return runs / "part.csv"
+
+
+def train(flags, seed, paths, runs, core):
+    """Returns the final top-1, and the whole process's CPU seconds."""
+    name = re.sub(r"[^a-z0-9.]+", "-", flags).strip("-")[-200:]
+    folder = runs / f"{name}-seed-{seed}"
+    timing = folder / "cpu_seconds.txt"
+    if not timing.exists():
         shutil.rmtree(folder, ignore_errors=True)
-        config = "" if "--config" in flags else "--config=imagenette"
-        words = f"{config} {COMMON} --accuracy-threshold=none --seed={seed} {flags}".split()
-        paths = (f"--data-train={data / 'train'}", f"--data-val={data / 'val'}")
-        command = ("-m", "common", "train", *words, *paths, f"--output-dir={folder}")
-        python(*command, launcher=("taskset", "-c", str(core)))
-    scores, trained_at, evaluating = [], 0, 0
-    for event in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
-        if event["event"] == "epoch":
-            trained_at = event["seconds"]
-        elif event["event"] == "eval":
-            scores.append((event["seconds"] - evaluating, event["top1"]))
-            evaluating += event["seconds"] - trained_at
-    return scores
+        config = "" if MINI in flags else "--config=imagenette --num-classes=10"
+        words = f"{config} {COMMON} --seed={seed} {flags}".split()
+        command = [
+            sys.executable,
+            "-m",
+            "common",
+            "train",
+            *words,
+            *paths,
+            f"--output-dir={folder}",
+        ]
+        job = subprocess.Popen(
+            ["taskset", "-c", str(core), *command], cwd=ROOT, stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(job.pid, 0)
+        assert status == 0, flags
+        timing.write_text(str(usage.ru_utime + usage.ru_stime))
+    return json.loads((folder / "summary.json").read_text())["top1"], float(timing.read_text())
 
 
-def run_study(study, data, runs):
+def run_study(study, paths, runs):
     free_cores = queue.SimpleQueue()
     for core in os.sched_getaffinity(0):
         free_cores.put(core)
@@ -101,7 +124,7 @@ def run_study(study, data, runs):
     def on_a_core(job):
         core = free_cores.get()
         try:
-            return train(study[job[0]][0], job[1], data, runs, core)
+            return train(study[job[0]][0], job[1], paths, runs, core)
         finally:
             free_cores.put(core)
 
@@ -110,29 +133,15 @@ def run_study(study, data, runs):
         return dict(zip(jobs, pool.map(on_a_core, jobs), strict=True))
 
 
-def plot(results, path):
-    figure = Figure((6.4, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for name in dict.fromkeys(name for name, _ in results):
-        points = [point for job, found in results.items() if job[0] == name for point in found]
-        marker = "o" if name.startswith("fast") else "s"
-        axes.plot([s for s, _ in points], [100 * top1 for _, top1 in points], marker, label=name)
-    axes.axhline(72, color="grey", linestyle="--", linewidth=1, label="72%")
-    axes.set(xlabel="seconds on one core", ylabel="top-1, %", xlim=(0, None))
-    axes.legend(fontsize="small", loc="lower right")
-    figure.savefig(path, dpi=110)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
-    parser.add_argument("--plot", type=Path, help="draw accuracy against time into this image")
     options = parser.parse_args()
-    results = run_study(STUDIES[options.study], options.data.resolve(), options.runs.resolve())
-    for (name, seed), evaluations in results.items():
-        scores = ", ".join(f"{top1:.2%} at {seconds:,.0f} s" for seconds, top1 in evaluations)
-        print(f"{name:<36}seed {seed}  {scores}")
-    if options.plot:
-        plot(results, options.plot)
+    data = options.data.resolve()
+    runs = options.runs.resolve()
+    training = first_of_each_class(data, runs) if options.study == "trials" else data / "train"
+    paths = (f"--data-train={training}", f"--data-val={data / 'val'}")
+    for (name, seed), (top1, seconds) in run_study(STUDIES[options.study], paths, runs).items():
+        print(f"{name:<36}seed {seed}  {top1:.2%} in {seconds:,.0f} CPU seconds")

@@ -74,7 +74,9 @@ class ResNet(nn.Module):
     def _conv_norm(self, x: Tensor, unit: ConvNorm) -> Tensor:
         conv = self._layers[unit.conv]
         assert isinstance(conv, nn.Conv2d)
-        x = functional.conv2d(x, conv.weight, None, safe_stride(x.shape[-1], unit.stride), unit.padding)
+        x = functional.conv2d(
+            x, conv.weight, None, safe_stride(x.shape[-1], unit.stride), unit.padding
+        )
         norm = self._layers[unit.norm]
         if self.training and self.bn_group is not None:
             assert isinstance(norm, BatchNorm)
