@@ -18,6 +18,7 @@ _SETUP, _SUBMIT, _GET_EVENTS = _SYSTEM_CALLS.get(platform.machine(), (-1, -1, -1
 # struct iocb and struct io_event of <linux/aio_abi.h>, in 64-bit words.
 _TAG, _FLAGS, _DESCRIPTOR, _ADDRESS, _LENGTH, _OFFSET, _REQUEST_WORDS = 0, 1, 2, 3, 4, 5, 8
 _RESULT, _EVENT_WORDS = 2, 4
+_RWF_NOWAIT = 8  # of <linux/fs.h>; portable builds of Python lack os.RWF_NOWAIT
 
 _libc = ctypes.CDLL(None)
 _local = threading.local()
@@ -47,7 +48,7 @@ def _copy_cached(
     """How many bytes of each range the page cache gave at once. A refusal just gives none."""
     count = len(lengths)
     requests = np.zeros((count, _REQUEST_WORDS), np.int64)
-    requests[:, _TAG], requests[:, _FLAGS] = np.arange(count), os.RWF_NOWAIT << 32
+    requests[:, _TAG], requests[:, _FLAGS] = np.arange(count), _RWF_NOWAIT << 32
     requests[:, _DESCRIPTOR], requests[:, _ADDRESS] = descriptors << 32, addresses
     requests[:, _LENGTH], requests[:, _OFFSET] = lengths, offsets
     pointers = requests.ctypes.data + requests.strides[0] * np.arange(count)
