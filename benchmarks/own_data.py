@@ -26,13 +26,14 @@ keep_freed_memory()
 model = timm.create_model("{MODEL}", pretrained=True).eval()
 transform = timm.data.create_transform(224, crop_pct=0.875, interpolation="bilinear")
 files = sorted(pathlib.Path(sys.argv[1]).rglob("*.JPEG"))
-is_tuned = len(sys.argv) > 2
-if is_tuned:
-    model = model.to(torch.bfloat16, memory_format=torch.channels_last)
+form = {{}}
+if len(sys.argv) > 2:
+    has_bf16 = "bf16" in pathlib.Path("/proc/cpuinfo").read_text()
+    form = dict(dtype=torch.bfloat16 if has_bf16 else None, memory_format=torch.channels_last)
+model = model.to(**form)
 for first in range(0, len(files), 32):
-    batch = torch.stack([transform(Image.open(f).convert("RGB")) for f in files[first : first + 32]])
-    if is_tuned:
-        batch = batch.to(torch.bfloat16, memory_format=torch.channels_last)
+    images = [Image.open(file).convert("RGB") for file in files[first : first + 32]]
+    batch = torch.stack(list(map(transform, images))).to(**form)
     with torch.inference_mode():
         print(*model(batch).softmax(1).argmax(1).tolist())
 """
@@ -80,7 +81,7 @@ def predict(options):
 
     contenders = [
         timed("timm", lambda: python("-c", TIMM_SCRIPT, options.folder).split()),
-        timed("timm in bf16", lambda: python("-c", TIMM_SCRIPT, options.folder, "tuned").split()),
+        timed("timm, tuned", lambda: python("-c", TIMM_SCRIPT, options.folder, "tuned").split()),
         timed("rn50 predict", lambda: ours(options.folder)),
     ]
     report(interleave(contenders, options.rounds), "images/s", "timm")

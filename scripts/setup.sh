@@ -9,29 +9,35 @@ venv=${RN50_VENV:-$PWD/.venv}
 
 fail() { echo "setup: $*" >&2; exit 1; }
 install() { "$venv/bin/python" -m pip install -qq --constraint "$venv/constraints.txt" "$@"; }
-suits() { "$1" -c "import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= $newest)" 2>/dev/null; }
+suits() { "$1" -c "import sys; sys.exit(not (3, 12) <= sys.version_info[:2] <= (${newest/./, }))" 2>/dev/null; }
 
-newest="(3, 99)"
+newest=$(cat .python-version) # DALI's image decoder has no build for a later one
 for part in "$@"; do
   case $part in
-    mxnet | mxnet-cu112) newest="(3, 11)" ;; # MXNet needs a NumPy that ends at Python 3.11
-    torch | test) ;;
+    mxnet-cu112) newest=3.13 ;; # the last that DALI for CUDA 11 has a build for
+    mxnet | torch | test) ;;
     *) fail "unknown part '$part'; choose from mxnet, mxnet-cu112, torch and test" ;;
   esac
 done
 
 create_venv() {
-  for python in ${PYTHON:-python3.11 python3}; do
+  for python in ${PYTHON:-python$newest python3}; do
     if suits "$python" && "$python" -m venv "$venv"; then return; fi
   done
-  echo "setup: found no suitable Python, so uv will fetch 3.11" >&2
+  echo "setup: found no suitable Python, so uv will fetch $newest" >&2
   local tools
   tools=$(mktemp -d)
-  { command -v uv >/dev/null || "${PYTHON:-python3}" -m pip install --quiet --target "$tools" uv; } &&
-    PATH=$PATH:$tools/bin uv venv --quiet --seed --allow-existing --python 3.11 "$venv" && fetched=1
+  { command -v uv >/dev/null || python3 -m pip install --quiet --target "$tools" uv; } &&
+    PATH=$PATH:$tools/bin uv venv --quiet --seed --allow-existing --python "$newest" "$venv" && fetched=1
   rm -rf "$tools"
-  [ -n "${fetched:-}" ] || fail "could not get Python 3.11. Install it with its venv module and set" \
-    "PYTHON to it, or use the torch engine, which runs on newer ones: scripts/demo.sh --engine torch"
+  [ -n "${fetched:-}" ] ||
+    fail "could not get Python $newest. Install it with its venv module, and set PYTHON to it"
+}
+
+install_mxnet() {
+  install --no-deps "$1"
+  python scripts/adapt_mxnet.py
+  install "$1" # now for what it depends on
 }
 
 build_horovod() {
@@ -42,14 +48,15 @@ build_horovod() {
   printf '[global]\nverbose = 0\n' >"$venv/quiet.cfg"
   [ "$1" = mxnet ] || export HOROVOD_GPU_OPERATIONS=${HOROVOD_GPU_OPERATIONS:-NCCL}
   # Without --no-cache-dir, pip reuses a wheel that was built for another framework or MPI.
-  DIST_EXTRA_CONFIG=$venv/quiet.cfg CMAKE_GENERATOR=Ninja HOROVOD_WITH_MXNET=1 HOROVOD_WITH_MPI=1 \
+  DIST_EXTRA_CONFIG=$venv/quiet.cfg CMAKE_GENERATOR=Ninja CMAKE_POLICY_VERSION_MINIMUM=3.5 \
+    HOROVOD_WITH_MXNET=1 HOROVOD_WITH_MPI=1 \
     HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_GLOO=1 \
     install --no-cache-dir --no-build-isolation horovod
 }
 
 [ -x "$venv/bin/pip" ] || create_venv
 suits "$venv/bin/python" ||
-  fail "$venv has a Python too new for MXNet; remove that folder and run this again"
+  fail "$venv needs a Python from 3.12 to $newest; remove that folder and run this again"
 export PATH=$venv/bin:$PATH
 
 # A build that was asked for stays, so that a machine with no GPU can install for those with one.
@@ -75,9 +82,11 @@ for part in "$@"; do
   # A cluster's own MPI wins.
   command -v mpirun >/dev/null && mpi="" || mpi=,mpich
   [ "$part" = mxnet-cu112 ] || [ -e "$venv/.rn50-mxnet-cu112" ] && dali="dali-cu11" || dali=dali
-  install --editable ".[$part,$dali,onnx$mpi]"
+  [[ $part == mxnet* ]] && extra="" || extra=$part,
+  install --editable ".[$extra$dali,onnx$mpi]"
   case $part in
     mxnet*)
+      install_mxnet "$part"
       command -v mpicc >/dev/null ||
         fail "$(command -v mpirun) has no mpicc beside it; install that MPI's development package"
       build_horovod "$part"

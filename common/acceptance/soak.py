@@ -112,7 +112,7 @@ def record_telemetry(result: Result, telemetry: list[np.ndarray], cluster: Clust
 
     for bit, reason in THROTTLE_REASONS.items():
         counts = np.count_nonzero(bits.astype(int) & bit, axis=1)
-        for rank in np.flatnonzero(counts >= _LEAST_THROTTLED_READINGS):
+        for rank in np.flatnonzero(counts >= _LEAST_THROTTLED_READINGS).tolist():
             if reason != POWER_CAP:
                 message = f"its GPU was in {reason} in {counts[rank]} of {bits.shape[1]} readings"
                 result.name_rank(cluster, rank, f"{message}; check its cooling and power supply")

@@ -56,7 +56,7 @@ def run(arguments: Namespace, cluster: Cluster, terminal: Terminal) -> int:
 
     recalls = {
         class_name(label): score.class_correct[label] / score.class_sizes[label]
-        for label in np.flatnonzero(score.class_sizes)
+        for label in np.flatnonzero(score.class_sizes).tolist()
     }
     confusions = [
         {"class": true, "predicted": taken, "count": count}

@@ -44,7 +44,7 @@ class _Sample:
 
         self._data.labels[samples] = labels
         listed = len(self._data.class_names or ()) or np.inf
-        self.is_sound = self.is_sound and labels.min() >= 0 and labels.max() < listed
+        self.is_sound = self.is_sound and bool(labels.min() >= 0 and labels.max() < listed)
 
 
 def survey(train: Dataset, val: Dataset, outputs: int | None, cluster: Cluster) -> bool:

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any
 
 from .cluster import Cluster
-
-T = TypeVar("T")
 
 
 class Background:
@@ -24,7 +22,7 @@ class Background:
         self._thread = Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((job, future))
         return future

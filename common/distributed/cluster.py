@@ -17,14 +17,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ..errors import InputError, RunError
 from ..settings.schema import TimeoutSettings
-
-T = TypeVar("T")
 
 _LONGEST_NAP_SECONDS = 0.002
 _HOST_NAME = np.dtype("S64")  # Linux's limit
@@ -87,11 +85,11 @@ class Cluster:
         part.is_job_on_one_host = self.is_job_on_one_host
         return part
 
-    def local_allgather(self, value: T) -> list[T]:
+    def local_allgather[T](self, value: T) -> list[T]:
         """The values of this host's ranks."""
         return self._host_comm.allgather(value) if self.comm else [value]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
         self.barrier()
         return (self.comm.gather(value) or []) if self.comm else [value]
@@ -132,10 +130,10 @@ class Cluster:
         (first,) = map(int, self.allreduce_min(self.size if value is None else self.rank))
         return Finding(first, count, self.broadcast(value, first))
 
-    def broadcast(self, value: T, rank: int = 0) -> T:
+    def broadcast[T](self, value: T, rank: int = 0) -> T:
         return self.comm.bcast(value, rank) if self.comm else value
 
-    def from_root(self, produce: Callable[[], T]) -> T:
+    def from_root[T](self, produce: Callable[[], T]) -> T:
         """Run `produce` on rank 0 alone. Every rank gets its result, or its error."""
         with self.sync_errors():
             value = produce() if self.is_root else None

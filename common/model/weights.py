@@ -32,7 +32,7 @@ class Weights:
     classes: int  # those trained on, which may be fewer than the outputs
     image_size: int | None = None
     class_names: tuple[str, ...] | None = None
-    # Another library's names, such as "tench, Tinca tinca", are seldom those of a data set's folders.
+    # Another library's names, such as "tench, Tinca tinca", seldom match a data set's folders.
     has_foreign_names: bool = False
 
     @property

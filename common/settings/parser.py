@@ -2,14 +2,12 @@
 
 import argparse
 import dataclasses
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from ..errors import InputError
 from .fields import choices, convert, fields_of, flag, suggest, value_type
 from .presets import overlay, preset_names, read_config, with_recipe
 from .schema import Settings
-
-S = TypeVar("S", bound=Settings)
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,7 +44,7 @@ class Parser(argparse.ArgumentParser):
                     group.add_argument(flag(field.name), **_argument_options(field))
 
 
-def resolve(kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
+def resolve[S: Settings](kind: type[S], arguments: argparse.Namespace, **defaults: Any) -> S:
     """Layers the fields' defaults, `defaults`, the config file, a recipe and the flags."""
     fields = fields_of(kind)
     typed = vars(arguments)

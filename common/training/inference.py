@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import replace
-from typing import TypeVar
 
 from ..checkpoint.weights import load_weights
 from ..data.pipeline.decoding import Decoder
@@ -15,15 +14,13 @@ from ..settings.schema import Batching, ModelSettings
 from ..terminal import Say
 from .context import RunContext
 
-S = TypeVar("S", bound=ModelSettings)
-
 # Per rank, since any number of ranks must do.
 _DEFAULTS = {"batch_size": 32, "global_batch_size": None}
 # Compiling and checking the fused step takes a minute or two, which fewer images would not repay.
 _LEAST_IMAGES_FOR_FAST_PATHS = {"cpu": 20_000, "gpu": 200_000}
 
 
-def load_model(
+def load_model[S: ModelSettings](
     kind: type[S], arguments: Namespace, cluster: Cluster, watchdog: Watchdog, say: Say
 ) -> tuple[S, Weights]:
     """The model's own image size is the default. Collective."""

@@ -180,7 +180,7 @@ def _judge(
     descriptor: int, starts: np.ndarray, spans: np.ndarray, fields: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     magic, length, label_count, scalar, first = fields.T
-    values = np.where(label_count, first, scalar).view("<f4")
+    values = np.where(label_count > 0, first, scalar).view("<f4")
     # The flag bits count as length here, so a split record is not exact yet.
     exact = (magic == recordio.MAGIC) & (recordio.FRAME.size + (length + np.int64(3) & -4) == spans)
     plain = exact & (label_count <= 1) & (length >= recordio.HEADER.size + 4)

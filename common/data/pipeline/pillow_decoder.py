@@ -24,7 +24,7 @@ class PillowDecoder:
             image = batch.pillow_crop(index).resize(size, Image.Resampling.BILINEAR)
             if batch.flips[index]:
                 image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-            pixels[index] = image
+            pixels[index] = np.asarray(image)
 
         list(self._pool.map(fill, range(len(pixels))))
         return lambda: pixels

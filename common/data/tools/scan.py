@@ -5,13 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ..dataset import Dataset, SequentialStore
-
-T = TypeVar("T")
 
 _GROUP_SAMPLES = 64
 _SHUFFLE_BUFFER_BYTES = 64 << 20
@@ -23,7 +21,7 @@ class Group(NamedTuple):
     read: Callable[[], list[memoryview]]
 
 
-def scan(
+def scan[T](
     data: Dataset, work: Callable[[Group], T], threads: int, seed: int | None = None
 ) -> Iterator[T]:
     """Each group's result in turn, with only a few held at a time. A seed shuffles the samples."""

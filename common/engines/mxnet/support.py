@@ -46,9 +46,9 @@ def _machine_obstacle(machine: Machine, ranks: int) -> str | None:
         major, minor = gpu.capability
         return f"MXNet has no code for the {gpu.name} (sm_{major}{minor})"
     if "mxnet" not in machine.packages:
-        return "MXNet is not installed: install rn50 with its [mxnet] extra on Python 3.11"
+        return "MXNet is not installed: run scripts/setup.sh mxnet"
     if gpu and "mxnet-cuda" not in machine.packages:
-        return "this MXNet is a CPU build: install mxnet-cu112 or give --device cpu"
+        return "this MXNet is a CPU build: run scripts/setup.sh mxnet-cu112, or give --device cpu"
     if ranks > 1 and "horovod" not in machine.packages:
         return "MXNet needs Horovod for more than one rank: scripts/setup.sh builds it"
     return None

@@ -11,15 +11,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ...distributed.cluster import Cluster, Finding
 from ...errors import InputError, RunError
 from ...terminal import Say
 from ..caches import entry_path, recall, remember, source_digest
 from .isolation import CallFailed, call_isolated
-
-T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parents[2]
 _TIE = 0.03  # times closer than this share are noise
@@ -29,14 +27,14 @@ _NEXT_WORD_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Candidate(Generic[T]):
+class Candidate[T]:
     name: str
     choice: T
     trial: Callable[[], float]  # returns seconds, or raises; its repr is part of the cache's key
 
 
 @dataclass(frozen=True)
-class Rung(Generic[T]):
+class Rung[T]:
     """A step of the ladder from the fastest way to the plainest."""
 
     candidates: Sequence[Candidate[T]]  # each is tried only if those before it fail
@@ -60,14 +58,14 @@ class SelfTest:
     machine: Any  # all that a verdict depends on, beside the trial and rn50's source
     say: Say
 
-    def first_that_agrees(self, ladder: Sequence[Rung[T]]) -> T:
+    def first_that_agrees[T](self, ladder: Sequence[Rung[T]]) -> T:
         """Where a seed must repeat, times cannot decide. The last rung is trusted. Collective."""
         for rung in ladder[:-1]:
             if passed := self._climb(rung):
                 return passed[0].choice
         return self._last_resort(ladder[-1])
 
-    def fastest_that_agrees(self, ladder: Sequence[Rung[T]], repeats: float = inf) -> T:
+    def fastest_that_agrees[T](self, ladder: Sequence[Rung[T]], repeats: float = inf) -> T:
         """`repeats` is how often the run does what a trial times. Collective."""
         *faster_rungs, plain_rung = ladder
         if not faster_rungs and len(plain_rung.candidates) == 1:
@@ -96,12 +94,12 @@ class SelfTest:
             self.say(f"Self-test: {winner.name} is {seconds / best:.2f}x as fast as {first.name}")
         return winner.choice
 
-    def _last_resort(self, rung: Rung[T]) -> T:
+    def _last_resort[T](self, rung: Rung[T]) -> T:
         if rung.required_by:
             self._climb(rung)
         return rung.candidates[-1].choice
 
-    def _repays(self, rung: Rung[T], plain_run_seconds: float) -> bool:
+    def _repays[T](self, rung: Rung[T], plain_run_seconds: float) -> bool:
         if plain_run_seconds > rung.repaid_after_seconds:
             return True
         (uncompiled,) = self.cluster.allreduce_any(self._recall(rung.candidates[0]) is None)
@@ -110,7 +108,7 @@ class SelfTest:
             self.say(f"Self-test: skipped {name}, as this run is too short to repay compiling it")
         return not uncompiled
 
-    def _climb(self, rung: Rung[T]) -> tuple[Candidate[T], float] | None:
+    def _climb[T](self, rung: Rung[T]) -> tuple[Candidate[T], float] | None:
         """The first candidate that passes on every rank, with the slowest rank's time."""
         if obstacle := self.cluster.first_finding(rung.obstacle):
             self._drop(rung, rung.candidates[-1], obstacle)
@@ -130,7 +128,7 @@ class SelfTest:
             self._drop(rung, candidate, fault)
         return None
 
-    def _drop(self, rung: Rung[T], candidate: Candidate[T], fault: Finding) -> None:
+    def _drop[T](self, rung: Rung[T], candidate: Candidate[T], fault: Finding) -> None:
         where = f" on {self.cluster.name(fault.rank, fault.ranks)}" if self.cluster.size > 1 else ""
         why = f"{candidate.name}{where}: {fault.value}"
         if rung.required_by and candidate is rung.candidates[-1]:
@@ -139,7 +137,7 @@ class SelfTest:
             raise error
         self.say(f"Self-test: dropped {why}")
 
-    def _verdict(self, candidate: Candidate[T], retries_failure: bool) -> Verdict:
+    def _verdict[T](self, candidate: Candidate[T], retries_failure: bool) -> Verdict:
         key = self._key(candidate)
         known = self._recall(candidate)
         if known and not known.fault:
@@ -157,14 +155,14 @@ class SelfTest:
         remember("verdicts", key, asdict(verdict))
         return verdict
 
-    def _recall(self, candidate: Candidate[T]) -> Verdict | None:
+    def _recall[T](self, candidate: Candidate[T]) -> Verdict | None:
         stored = recall("verdicts", self._key(candidate))
         verdict = Verdict(**stored) if stored else None
         if verdict and verdict.fault and time.time() - verdict.reached_at > _FAILURE_KEPT_SECONDS:
             return None
         return verdict
 
-    def _key(self, candidate: Candidate[T]) -> list[Any]:
+    def _key[T](self, candidate: Candidate[T]) -> list[Any]:
         return [self.machine, source_digest(_PACKAGE), repr(candidate.trial)]
 
     @contextmanager

@@ -43,7 +43,7 @@ class ResNet(nn.Module):
                 self._add(unit.norm, BatchNorm(unit.outputs))
             self.fc = nn.Linear(network.features, network.classes)
             self.fc.weight = nn.Parameter(self.fc.weight.to(dtype))
-        self.to(memory_format=torch.channels_last).to_empty(device=device)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).to_empty(device=device)
         for name, values in (("pixel_mean", PIXEL_MEAN), ("pixel_std", PIXEL_STD)):
             self.register_buffer(name, torch.tensor(values, device=device), persistent=False)
 

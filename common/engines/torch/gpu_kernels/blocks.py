@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-Value: TypeAlias = tl.tensor  # inside a kernel: a number, a pointer, a block of either, or None
+# Inside a kernel: a number, a pointer, a block of either, or None.
+Value: TypeAlias = tl.tensor  # noqa: UP040 - Triton reads annotations, and knows no `type` alias
 
 
 def count_rows(x: Tensor) -> int:
