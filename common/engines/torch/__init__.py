@@ -1,1 +1,6 @@
 """The PyTorch engine, for the GPUs that MXNet has no code for."""
+
+import os
+
+# Triton 3.9 warns unless told whether it may use fused multiply-adds, and 3.10 would stop.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,13 +17,15 @@ _ROW = 256
 class FlatBuffer:
     """Rows, with a view for each tensor in that tensor's own shape and strides.
 
-    Each takes whole rows, so a column of per-tensor factors broadcasts over them all.
+    Each takes whole rows, so a column of per-tensor factors broadcasts over them all. The rest of
+    its last row stays zero.
     """
 
     def __init__(self, tensors: Tensors, dtype: torch.dtype = torch.float32) -> None:
         device = next(iter(tensors.values())).device
         self.row_counts = [math.ceil(tensor.numel() / _ROW) for tensor in tensors.values()]
         self.rows = torch.zeros(sum(self.row_counts), _ROW, dtype=dtype, device=device)
+        self._row_offsets = torch.tensor([0, *accumulate(self.row_counts)], device=device)
         self.views = {
             name: rows.as_strided(tensor.shape, tensor.stride())
             for (name, tensor), rows in zip(
@@ -31,7 +34,9 @@ class FlatBuffer:
         }
 
     def norms(self) -> Tensor:
-        return torch.stack(torch._foreach_norm(list(self.views.values())))
+        """Of each tensor. `_foreach_norm` would put a copy from the host into the CUDA graph."""
+        squares = torch.linalg.vector_norm(self.rows, dim=1).square()
+        return torch.segment_reduce(squares, "sum", offsets=self._row_offsets).sqrt()
 
     def count_matrix_rows(self, among: Collection[str]) -> int:
         counts = zip(self.views.items(), self.row_counts, strict=True)
