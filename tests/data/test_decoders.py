@@ -121,7 +121,7 @@ def assert_shows(decoder, data, source, mean_error=2):
         batch = read_batch(data, plan, (0.05, 1))
         assert plan.draws is None or 0 < batch.flips.sum() < 4
         for found, (top, left, height, width), flip in zip(
-            decoder.submit(batch)(), batch.boxes, batch.flips, strict=True
+            decoder.submit(batch)(), batch.boxes.tolist(), batch.flips, strict=True
         ):
             crop = source.convert("RGB").crop((left, top, left + width, top + height))
             expected = np.asarray(crop.resize((SIZE, SIZE), Image.Resampling.BILINEAR), float)

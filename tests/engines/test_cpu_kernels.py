@@ -15,8 +15,8 @@ from tests.support import WIDE, make_engine, random_batch, relative_error
 
 pytestmark = pytest.mark.slow
 
-# One rounding to bf16 is at most 2**-9, and oneDNN's results may have had two.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3}
+# One rounding to bf16 is at most 2**-9. Without AVX-512, PyTorch rounds after each of 9 taps.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3 * 2**-9}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES)
 
 

@@ -66,7 +66,5 @@ def _wgrad(
 
     stride = width + HAS_MARGIN * MARGIN
     tl.store(block_at(parts, stride, split * height + top, left, ROWS, COLUMNS), total)
-    if HAS_MARGIN:
-        tl.store(
-            block_at(parts, stride, split * height + top, width, ROWS, MARGIN), sums, left == 0
-        )
+    if HAS_MARGIN and left == 0:
+        tl.store(block_at(parts, stride, split * height + top, width, ROWS, MARGIN), sums)
