@@ -146,7 +146,8 @@ def _project(
 
     channel = top + tl.arange(0, _BLOCK)
     mean = tl.sum(weighted_means, 1)
-    tl.store(z_mean + channel, mean, left == 0)
+    if left == 0:
+        tl.store(z_mean + channel, mean)
     own_weight = tl.load(block_at(plain, inputs, top, left, _BLOCK, _BLOCK)).to(tl.float32)
     variance_part = tl.sum(total * own_weight, 1).to(tl.float64)
     mean_part = tl.where(left == 0, mean, 0).to(tl.float64)
