@@ -1,6 +1,6 @@
 # docker build --target cpu|mxnet-cu112|torch -t rn50 .
 # Any base must have apt. That of mxnet-cu112 must have CUDA 11.2 to 11.8 with nvcc, cuDNN 8 and NCCL.
-ARG CPU_BASE=debian:bookworm-slim
+ARG CPU_BASE=python:3.14-slim
 ARG MXNET_BASE=nvidia/cuda:11.8.0-cudnn8-devel-ubuntu22.04
 ARG TORCH_BASE=nvidia/cuda:13.0.1-base-ubuntu24.04
 

@@ -3,10 +3,14 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 apt-get update -qq
+# A base without our Python needs pip, which brings uv, which fetches it.
+PYTHON=python$(cat .python-version)
+export PYTHON
+command -v "$PYTHON" >/dev/null || pip=(python3-pip)
 # Horovod and Triton compile. MXNet's wheel links Fortran's runtime. Without the InfiniBand
 # libraries, NCCL falls back to sockets in silence.
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
-  ca-certificates g++ libgomp1 libquadmath0 python3-dev python3-pip python3-venv \
+  ca-certificates g++ libgomp1 libquadmath0 "${pip[@]}" \
   ibverbs-providers libibverbs1 librdmacm1
 rm -rf /var/lib/apt/lists/*
 
