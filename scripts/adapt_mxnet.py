@@ -1,7 +1,7 @@
 """Edits the installed MXNet 1.9.1, its last release, so that it imports with NumPy 2.
 
-`mxnet.numpy` and Gluon borrow names that NumPy has since removed. The symbol and NDArray
-interfaces that rn50 uses are not touched.
+`mxnet.numpy`, Gluon and the RecordIO writer use names that NumPy has since removed. The symbol and
+NDArray interfaces that rn50 uses are not touched.
 """
 
 import importlib.util
@@ -28,6 +28,7 @@ def adapt(package: Path) -> None:
     for name, value in CONSTANTS.items():
         replace(package / "numpy/utils.py", rf"onp\.{name}$", value)
     replace(package / "gluon/contrib/estimator/event_handler.py", r"np\.Inf\b", "np.inf")
+    replace(package / "recordio.py", r"\.tostring\(\)", ".tobytes()")
 
     fallbacks = package / "numpy/fallback.py"
     for name in re.findall(r"^(\w+) = onp\.\1$", fallbacks.read_text(), re.MULTILINE):

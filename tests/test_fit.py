@@ -166,7 +166,12 @@ def test_warm_up_precedes_the_clock_and_data_follows_it(in_process, monkeypatch)
         (datasets, "open_dataset"),
     ):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: (order.append(n), f(*a))[1])
+
+        def noted(*arguments, name=name, real=real, **keywords):
+            order.append(name)
+            return real(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, noted)
     assert in_process("--num-classes", 3)[0] == 0
     assert order == ["warm_up", "start_clock", "open_dataset", "open_dataset"]
 
@@ -257,7 +262,7 @@ def test_a_reader_that_leaves_does_not_fail_the_run(tiny, tmp_path):
 def test_a_slow_input_gets_a_hint(in_process, monkeypatch, capsys):
     read = loader.read_batch
     monkeypatch.setattr(loader, "read_batch", lambda *a: (time.sleep(0.3), read(*a))[1])
-    _, folder = in_process()
+    _, folder = in_process("--store-images=false")
     assert metrics(folder, "epoch")[-1]["input_wait_share"] > 0.1
     assert capsys.readouterr().out.count("Input is the bottleneck") == 1
 

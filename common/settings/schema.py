@@ -19,6 +19,7 @@ COSINE = "cosine"
 DECAY_POWERS = {POLYNOMIAL: 2, "linear": 1}
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 2048
 MAX_BATCH = 1 << 20
+NO_VALIDATION_SET = "--data-val is required; or hold out some images with --val-split 0.2"
 _LEAST_MICRO_BATCH = 8
 _WEIGHTS = "a safetensors file, a run, a checkpoint, a model's folder, or hf:ORG/NAME"
 MOST_BATCH_ROUNDING = 0.04  # of a global batch: a rate and a schedule still suit one that close
@@ -398,7 +399,7 @@ class TrainSettings(
         if self.data_val and self.val_split:
             raise InputError("give either --data-val or --val-split")
         if not self.data_val and not self.val_split:
-            raise InputError("--data-val is required; or hold out some images with --val-split 0.2")
+            raise InputError(NO_VALIDATION_SET)
         if self.init_weights and self.zero_gamma:
             raise InputError(
                 "--zero-gamma and --recipe fast start from scratch, so they cannot go with "

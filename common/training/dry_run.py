@@ -10,10 +10,9 @@ from ..errors import InputError
 from ..mlperf.log import hyperparameters
 from ..mlperf.rules import DataProfile, Division
 from ..model.resnet import Network
-from ..settings.fields import flag
 from ..settings.locations import is_on_the_hub
 from ..settings.saved import to_entries
-from ..settings.schema import DryRunSettings, TrainSettings
+from ..settings.schema import NO_VALIDATION_SET, DryRunSettings, TrainSettings
 from .datasets import Datasets
 from .schedule import Schedule, training_sizes
 
@@ -86,9 +85,10 @@ def _data_profile(settings: TrainSettings) -> tuple[DataProfile, list[str]]:
             f"No data was named, so assuming {profile.train_samples:,} training images"
         ]
 
-    for name in ("data_train", "data_val"):
-        if getattr(settings, name) == NO_DATA:
-            raise InputError(f"{flag(name)} is required")
+    if settings.data_train == NO_DATA:
+        raise InputError("--data-train is required")
+    if settings.data_val == NO_DATA:
+        raise InputError(NO_VALIDATION_SET)
     if settings.init_weights and not is_on_the_hub(settings.init_weights):
         load_weights(settings.init_weights)
     data = Datasets.open(settings, Cluster(), checkpoint=None, say=print)

@@ -28,6 +28,7 @@ from tests.support import (
     write,
 )
 
+STREAMING = "--store-images=false"  # MXNet stores none, and stored shares follow the rank count
 SAVED = Checkpoint(1, 2.5, 1, 8, {"lr": 0.1}, {}, {"w": np.arange(999, dtype=np.float32)})
 
 
@@ -40,13 +41,14 @@ def runs(tiny, tmp_path_factory):
     """Gives copies of an unbroken run and of one that was stopped in its second epoch."""
     made = {}
 
-    def get(engine, ranks, wide=False):
-        key = engine, ranks, wide
+    def get(engine, ranks, wide=False, streams=False):
+        key = engine, ranks, wide, streams and engine == "torch"
         if key not in made:
             root = made[key] = tmp_path_factory.mktemp("runs")
             stop = "0:3:due 0:5:term" if ranks == 1 else "0:2:due 1:4:term"
             for name, faults, status in (("whole", "", 0), ("stopped", stop, 75)):
                 flags = ["--engine", engine, "--seed=3", "--eval-period=2"]
+                flags += [STREAMING] if key[-1] else []
                 done = shallow_run(tiny, root / name, *flags, faults=faults, ranks=ranks, wide=wide)
                 assert done.returncode == status, done.stdout + done.stderr
         copy = shutil.copytree(made[key], tmp_path_factory.mktemp("copy") / "runs")
@@ -77,10 +79,10 @@ def test_resuming_mid_epoch_is_bit_identical(runs, tiny, cpu_path, ranks):
 
 @pytest.mark.mpi
 def test_resuming_on_the_other_engine_and_rank_count(runs, tiny, engine_name):
-    whole, stopped = runs(engine_name, 2)
+    whole, stopped = runs(engine_name, 2, streams=True)
     other = {"mxnet": "torch", "torch": "mxnet"}[engine_name]
     before = load_checkpoint(list_checkpoints(stopped / "checkpoints")[-1]).state
-    done = resumed(tiny, stopped, other, "--accumulate=2")  # BN still spans 4 images
+    done = resumed(tiny, stopped, other, STREAMING, "--accumulate=2")  # BN still spans 4 images
     assert f"--engine from {engine_name} to {other}" in done.stdout, done.stderr
     assert "ranks from 2 to 1" in done.stdout
     for name in ("conv1.weight", "layer2.0.bn2.bias", "fc.weight"):

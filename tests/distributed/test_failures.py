@@ -88,6 +88,7 @@ def test_a_dead_disk_is_a_stall_even_in_the_first_steps(tiny, tmp_path):
 @pytest.mark.mpi
 def test_a_long_first_step_is_not_a_stall_and_a_slow_rank_is_named(tiny, tmp_path, engine_name):
     flags = ["--engine", engine_name, "--timeout-seconds=3", "--num-epochs=5"]
+    flags.append("--store-images=false")
     done = shallow_run(tiny, tmp_path, *flags, faults="1:2:dawdle 1:3:lag", ranks=2)
     assert done.returncode == 0, done.stderr
     last = metrics(tmp_path, "epoch")[-1]

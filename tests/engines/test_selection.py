@@ -30,7 +30,7 @@ def test_the_engine_suits_the_device():
 def test_an_impossible_choice_names_the_way_out():
     with pytest.raises(InputError, match=r"no code for the H100 \(sm_90\).*--engine torch"):
         placed(H100, engine="mxnet")
-    with pytest.raises(InputError, match=r"\[mxnet\] extra.*\[torch\] extra"):
+    with pytest.raises(InputError, match=r"setup.sh mxnet.*\[torch\] extra"):
         placed(None, set())
     with pytest.raises(InputError, match="shows no GPU"):
         Machine.probe(MachineSettings(device="gpu"), Cluster())

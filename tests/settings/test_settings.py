@@ -92,7 +92,7 @@ def test_saved_settings_come_back_the_same(tmp_path):
         ("--image-shape 3,32,64", "must be square"),
         ("--warmup-epochs 9", "exceeds --num-epochs"),
         ("--batch-size 4 --global-batch-size 8", "either"),
-        ("--lr-step-epochs cosine", "must be pow2"),
+        ("--lr-step-epochs sine", "must be pow2"),
         ("--config dmeo", "neither a file nor a preset"),
     ],
 )
