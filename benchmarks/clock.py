@@ -106,10 +106,10 @@ def opening(root, options):
 
 
 def steps(root, options):
-    """The clock from the first epoch's start, over the steps and evaluations alone."""
+    """The clock of a whole run, over the steps and evaluations alone."""
     ranks = options.ranks
     cases = {
-        "8 H100": {"step_seconds": 0.056, "batch": 400, "steps_per_epoch": 401, "epochs": 3},
+        "8 H100": {"step_seconds": 0.056, "batch": 400, "steps_per_epoch": 401, "epochs": 35},
         "3,584 H100": LARGEST_PRESET,
     }
     for name, case in cases.items():
