@@ -84,7 +84,7 @@ def fit(
     # The data fixes the network's outputs, the division and the schedule.
     network = Network(data.profile.outputs)
     division = Division.decide(settings, context.batching.global_batch_size, data.profile, resumed)
-    refits_bn_stats = not division.keeps_the_method
+    refits_bn_stats = not (division.keeps_the_method or settings.dense_only)
     schedule = Schedule(settings, context.batching, len(data.train), refits_bn_stats)
     with cluster.sync_errors():
         if steps_done > schedule.final_step:

@@ -22,6 +22,7 @@ MAX_CLASSES = 1 << 20
 EXPANSION = 4
 TOTAL_STRIDE = 32  # an image this large is one pixel in the last stage
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
+DENSE = ("fc.weight", "fc.bias")
 BN_EPSILON = 1e-5
 BN_DECAY = 0.9
 DENSE_INITIAL_STD = 0.01

@@ -224,6 +224,7 @@ class UpdateSettings(Settings):
         "reference", "nvidia also decays the dense bias under LARS, and BN scales under SGD"
     )
     bn_group: int = option(1, "neighbouring ranks that share BN statistics", least=1, most=1024)
+    dense_only: bool = option(False, "train only the dense layer on top of --init-weights")
     lars_eta: float = option(0.001, "trust coefficient of LARS and Muon", least=0)
     lars_form: Literal["nvidia", "reference"] = option(
         "nvidia", "nvidia rescales the momentum as the learning rate changes"
@@ -400,6 +401,10 @@ class TrainSettings(
             raise InputError("give either --data-val or --val-split")
         if not self.data_val and not self.val_split:
             raise InputError(NO_VALIDATION_SET)
+        if self.dense_only and not self.init_weights:
+            raise InputError("--dense-only needs --init-weights for the other layers")
+        if self.dense_only and self.wd:
+            raise InputError("--dense-only needs --wd 0, as decay would move the other layers")
         if self.init_weights and self.zero_gamma:
             raise InputError(
                 "--zero-gamma and --recipe fast start from scratch, so they cannot go with "

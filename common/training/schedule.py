@@ -118,7 +118,7 @@ class Schedule:
             steps = max(min(end, self.final_step) - first, 0)
             shallow = min(max(self.shallow_steps - first, 0), steps)
             total += shallow * network.truncated(1).flops(size)
-            total += (steps - shallow) * network.flops(size)
+            total += (steps - shallow) * network.flops(size, training=not self.settings.dense_only)
         return float(total * self.global_batch_size)
 
     def plans(self, rank: int, steps_done: int = 0, share: Share | None = None) -> Iterator[Plan]:

@@ -4,22 +4,20 @@ import numpy as np
 
 from ..data.class_names import canonical
 from ..data.dataset import Dataset
-from ..model.resnet import Network, State
+from ..model.resnet import DENSE, Network, State
 from ..model.weights import Weights
-
-_DENSE = ("fc.weight", "fc.bias")
 
 
 def transferred_state(weights: Weights, train: Dataset, network: Network) -> tuple[State, str]:
     """With a line that says what became of the dense layer."""
-    state = {name: weights.state[name] for name in network.tensors if name not in _DENSE}
+    state = {name: weights.state[name] for name in network.tensors if name not in DENSE}
     # From zero, the new layer's first steps are not fought by random logits.
-    state |= {name: np.zeros(network.tensors[name], np.float32) for name in _DENSE}
+    state |= {name: np.zeros(network.tensors[name], np.float32) for name in DENSE}
 
     rows = _rows_of_classes(weights, train)
     if rows is None:
         return state, f"with a new dense layer for {train.class_count:,} classes"
-    for name in _DENSE:
+    for name in DENSE:
         state[name][: len(rows)] = weights.state[name][rows]
     return state, "whose dense layer has these classes, and is kept"
 

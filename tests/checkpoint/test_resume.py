@@ -205,7 +205,7 @@ def test_finetuning_resumes_exactly_and_without_its_first_weights(tiny, tmp_path
     trained = Weights(Network(9, SHALLOW.stages).initial_state(5), 9)
     start = write(tmp_path / "start.safetensors", to_safetensors(trained))
     flags = ["--config=finetune", "--init-weights", start, "--lr=1e-3", "--seed=3", "--resume"]
-    flags += ["--engine", engine_name]
+    flags += ["--engine", engine_name, f"--dense-only={engine_name == 'mxnet'}"]
     for name, faults, status in (("whole", "", 0), ("cut", "0:2:term", 75), ("cut", "", 0)):
         done = shallow_run(tiny, tmp_path / name, *flags, faults=faults)
         assert done.returncode == status, done.stderr

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.special
 from scipy.special import softmax
 
 from common.distributed.cluster import Cluster
@@ -26,6 +27,20 @@ def test_engines_agree_on_loss_and_gradients():
     assert mxnet_totals.loss == pytest.approx(torch_totals.loss, rel=1e-6)
     for name in SHALLOW.parameters:  # at rate 1, the last step is minus the gradient
         assert relative_error(mxnet[f"momentum/{name}"], torch[f"momentum/{name}"]) < 1e-4, name
+
+
+def test_dense_only_descends_the_gradient_of_the_predictions(engine_name):
+    engine = make_engine(engine_name, **PLAIN_SGD | {"dense_only": True, "label_smoothing": 0})
+    images, labels = random_batch(0)
+    before = engine.state(SHALLOW.tensors)
+    probabilities = scipy.special.softmax(engine.logits(images), axis=1)
+    engine.train_step(images, labels, lr=1)
+
+    after = engine.state(SHALLOW.tensors)
+    moved = {name for name in before if not np.array_equal(after[name], before[name])}
+    assert moved == {"fc.weight", "fc.bias"}
+    expected = (np.eye(SHALLOW.classes)[labels] - probabilities).mean(axis=0)
+    assert relative_error(after["fc.bias"] - before["fc.bias"], expected) < 1e-4
 
 
 @pytest.mark.parametrize(("optimizer", "lr"), [("lars", 2), ("adamw", 0.1)])

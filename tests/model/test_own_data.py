@@ -132,9 +132,10 @@ def test_finetuning_learns_from_a_few_images_and_eval_repeats_its_score(tuned, t
     again = rn50.evaluate(weights=folder, data_val=tiny / "train", val_split=0.2, **options)
     assert (again["top1"], again["eval_samples"]) == (summary["top1"], 3)
 
-    start = load_weights(Path(TIMM)).state["layer3.1.conv2.weight"]
-    moved = load_file(folder / "model.safetensors")["layer3.1.conv2.weight"] - start
-    assert 0 < np.abs(moved).max() < 0.01
+    start = load_weights(Path(TIMM)).state
+    found = load_file(folder / "model.safetensors")
+    moved = {name for name in start if not np.array_equal(found[name], start[name])}
+    assert moved == {"fc.weight", "fc.bias"}
     assert rn50.evaluate(weights=folder, data_val=tiny / "val", **options)["top1"] > 0.6
 
 

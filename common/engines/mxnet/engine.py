@@ -47,7 +47,8 @@ class MxnetEngine(BenchEngine):
             os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_BWD", "25")
             os.environ["MXNET_ENFORCE_DETERMINISM"] = str(int(not config.autotunes))
 
-        self._builder = SymbolBuilder(network, placement.dtype, on_gpu)
+        freezes_bn = config.update is not None and config.update.dense_only
+        self._builder = SymbolBuilder(network, placement.dtype, on_gpu, freezes_bn)
         self._model = Model.allocate(network, placement.dtype, self._context)
         self._labels = nd.zeros(config.batch_size, self._context)
         self._staging: dict[tuple[int, ...], StagingBuffers] = {}

@@ -7,6 +7,7 @@ import mxnet as mx
 from mxnet import nd
 from mxnet.ndarray import NDArray
 
+from ...model.resnet import DENSE
 from ..protocol import EngineConfig, Totals
 from .allreduce import GradientAverager
 from .arrays import keep_if
@@ -28,6 +29,9 @@ class Step:
 
         self._accumulates = config.update.accumulate > 1
         self._grads = {name: weight.zeros_like() for name, weight in model.weights.items()}
+        # The backward pass reaches only as far as these. Any other gradient stays zero.
+        trained = DENSE if config.update.dense_only else self._grads
+        self._wanted_grads = {name: self._grads[name] for name in trained}
         self.optimizer = Optimizer(config.update, model.weights, self._grads)
         self.averager = None
         if config.cluster.size > 1:
@@ -110,7 +114,7 @@ class Step:
             self._executors[images.shape] = self._loss.bind(
                 images.context,
                 args=self._model.arguments(images) | inputs,
-                args_grad=self._grads,
+                args_grad=self._wanted_grads,
                 grad_req="add" if self._accumulates else "write",
                 aux_states=self._model.bn_stats,
                 shared_exec=next(iter(self._executors.values()), None),

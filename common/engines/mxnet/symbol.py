@@ -19,6 +19,7 @@ class SymbolBuilder:
     network: Network
     dtype: str
     on_gpu: bool
+    freezes_bn: bool = False
 
     @property
     def compute_dtype(self) -> str:
@@ -76,6 +77,7 @@ class SymbolBuilder:
             eps=BN_EPSILON,
             momentum=BN_DECAY,
             fix_gamma=False,
+            use_global_stats=self.freezes_bn,
             name=unit.norm,
         )
         return sym.Activation(x, "relu") if relu else x

@@ -61,7 +61,8 @@ class Step:
     def _forward_backward(
         self, images: Tensor, labels: Tensor, forward_done: Hook, late_done: Hook
     ) -> None:
-        features = self._trunk.forward(images, training=True).requires_grad_()
+        trains_trunk = not self._settings.dense_only
+        features = self._trunk.forward(images, training=trains_trunk).requires_grad_()
         loss = self._summed_loss(self._model.head(features), labels)
         forward_done()
 
@@ -70,7 +71,10 @@ class Step:
         loss_grad = self._optimizer.counters["loss_scale"][0] / (len(labels) * batches)
         grads = self._optimizer.grads
         (features_grad,) = grads.backpropagate(loss, loss_grad, self._head_weights, features)
-        self._trunk.backward(features_grad, grads, late_done)
+        if trains_trunk:
+            self._trunk.backward(features_grad, grads, late_done)
+        else:  # its gradients stay zero
+            late_done()
 
         samples = (labels >= 0).sum()
         self._pending += torch.stack((loss.detach(), samples))
