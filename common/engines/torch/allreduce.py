@@ -81,6 +81,8 @@ def _buckets(grads: Gradients, config: EngineConfig) -> list[_Bucket]:
 def join_process_group(cluster: Cluster, device: torch.device) -> None:
     if distributed.is_initialized():
         return
+    # The watchdog names stalls. PyTorch's recorder would have each rank warn as it changes groups.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
     host = cluster.host_of(0)
     interface = ""

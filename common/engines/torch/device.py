@@ -35,8 +35,8 @@ class TorchDevice(Device):
 
     def matmul(self, size: int) -> Work:
         """On random values, which draw more power than zeros do."""
-        a, b, product = torch.randn(3, size, size, device=self._device).to(self._dtype)
-        return partial(torch.mm, a, b, out=product)
+        a, b = torch.randn(2, size, size, device=self._device).to(self._dtype)
+        return partial(torch.mm, a, b)
 
     def copy(self, size_bytes: int) -> Work:
         source, target = torch.ones(2, size_bytes // 4, device=self._device)
