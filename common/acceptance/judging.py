@@ -7,7 +7,7 @@ rate in that round. Of n such ratios, with the median m and the median absolute 
 
     sound   m - 2 error >= 1 - tolerance
     slow    m < 1 - tolerance, and m + 3 error < 1 - tolerance / 2, and every timing by itself has
-            m < 1 - tolerance / 2, and there were at least two
+            m < 1 - tolerance / 2, and there were at least three
 
 Whatever is neither is timed again, along with all the others, and in the end is called too noisy.
 """
@@ -79,7 +79,7 @@ def judge(timings: Sequence[np.ndarray], standard: Standard) -> Judgement:
     line = 1 - standard.tolerance
     halfway = 1 - standard.tolerance / 2
     is_repeated = np.max([np.median(each, axis=1) for each in each_timing], axis=0) < halfway
-    is_slow = (ratios < line) & (ratios + 3 * errors < halfway) & is_repeated & (len(timings) > 1)
+    is_slow = (ratios < line) & (ratios + 3 * errors < halfway) & is_repeated & (len(timings) > 2)
     is_sound = ratios - 2 * errors >= line
     if len(timings) == MOST_TIMINGS:  # a steady one just above the line is no case of noise
         is_sound |= (ratios >= line) & (errors <= standard.tolerance / 4)

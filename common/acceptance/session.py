@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ..data.dataset import Dataset
+from ..distributed import affinity
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
 from ..engines.protocol import Device, Engine, Work
@@ -58,9 +59,15 @@ class Session:
         """Collective."""
         return self.cluster.broadcast(self.seconds(1) - (time.monotonic() - self.started_at))
 
-    def timer(self, work: Work, wait: Work, seconds: float, rounds: int = ROUNDS) -> Timer:
-        """Whose rounds together take about that long, or longer if one call does. Collective."""
-        timer = Timer(work, wait, self.cluster, self.watchdog)
+    def timer(
+        self, work: Work, wait: Work, seconds: float, rounds: int = ROUNDS, alone: bool = False
+    ) -> Timer:
+        """Whose rounds together take about that long, or longer if one call does. Collective.
+
+        `alone` is for work that each rank does by itself, to be compared with the others'.
+        """
+        turns = affinity.turns(self.cluster) if alone and self.context.gpu is None else []
+        timer = Timer(work, wait, self.cluster, self.watchdog, turns)
         return timer.calibrated(seconds / rounds, on_gpu=self.context.gpu is not None)
 
     def start_engine(self, group: Cluster, autotunes: bool = True) -> Engine:
@@ -73,10 +80,12 @@ class Session:
         update = self.settings if group.size > 1 else replace(self.settings, bn_group=1)
         return context.start_engine(self.network, self.initial_state, update, autotunes)
 
-    def step_timer(self, engine: Engine, seconds: float, rounds: int = ROUNDS) -> Timer:
+    def step_timer(
+        self, engine: Engine, seconds: float, rounds: int = ROUNDS, alone: bool = False
+    ) -> Timer:
         """Collective."""
         step = synthetic_step(engine, self.settings, self.context.batching)
-        return self.timer(step, engine.take_totals, seconds, rounds)
+        return self.timer(step, engine.take_totals, seconds, rounds, alone)
 
     def rounds_within(self, timer: Timer, seconds: float) -> int:
         """Fewer than usual, where a single call is long. Collective."""

@@ -26,7 +26,7 @@ def check_soak(session: Session) -> Result:
     faults_before = sensor.faults()
     engine = session.start_engine(Cluster())
     seconds = max(session.seconds_left(), session.seconds(_LEAST_FRACTION))
-    timer = session.step_timer(engine, seconds, _SOAK_ROUNDS)
+    timer = session.step_timer(engine, seconds, _SOAK_ROUNDS, alone=True)
 
     # A round's end, its rate, and a reading under its load.
     rounds: list[tuple[float, ...]] = []

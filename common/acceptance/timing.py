@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from ..distributed.affinity import running_on
 from ..distributed.cluster import Cluster
 from ..distributed.watchdog import Watchdog
 from ..engines.protocol import WARM_UP_STEPS, Engine, Work, repeat_batch
@@ -25,6 +26,9 @@ class Timer:
     wait: Callable[[], object]
     cluster: Cluster
     watchdog: Watchdog
+    # Unbound CPU ranks own no cores, and a neighbour can slow one core by a quarter for seconds.
+    # So each round is repeated on each of these sets of CPUs.
+    turns: Sequence[set[int]] = ()
     calls: int = 1
 
     def calibrated(self, round_seconds: float, on_gpu: bool) -> "Timer":
@@ -35,17 +39,28 @@ class Timer:
         self.wait()
 
         # One call alone would also time the wait for it.
+        round_seconds /= len(self.turns) or 1
         calls = 1
         while True:
-            timer = Timer(self.work, self.wait, self.cluster, self.watchdog, calls)
+            timer = replace(self, calls=calls)
             (seconds,) = self.cluster.allreduce_max(timer.round())
             if seconds * calls >= round_seconds / 8:
                 calls = max(round(round_seconds / seconds), 1)
-                return Timer(self.work, self.wait, self.cluster, self.watchdog, calls)
+                return replace(self, calls=calls)
             calls = max(4 * calls, math.ceil(round_seconds / 8 / max(seconds, 1e-6)))
 
     def round(self, under_load: Callable[[], object] = lambda: None) -> float:
         """This rank's seconds for one call. Collective."""
+        if not self.turns:
+            return self._time_calls(under_load)
+
+        seconds = []
+        for cpus in self.turns:
+            with running_on(cpus):
+                seconds.append(self._time_calls(under_load))
+        return sum(seconds) / len(seconds)
+
+    def _time_calls(self, under_load: Callable[[], object]) -> float:
         self.cluster.barrier()
         started = time.perf_counter()
         for _ in range(self.calls):

@@ -1,8 +1,8 @@
 """Gives each rank cores of its own, on the NUMA node of its GPU. Linux then allocates there too."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .cluster import Cluster
@@ -10,6 +10,8 @@ from .gpus import Gpu
 from .hardware import core_of
 
 _SYSTEM = Path("/sys")
+
+_MOST_TURNS = 8
 
 
 def bind(cluster: Cluster, gpu: Gpu | None) -> None:
@@ -20,7 +22,35 @@ def bind(cluster: Cluster, gpu: Gpu | None) -> None:
     if any(other != allowed for other in all_allowed):
         return
 
-    cpus = cpus_of_rank(cluster.local_rank, all_wanted)
+    move_to(cpus_of_rank(cluster.local_rank, all_wanted))
+
+
+def turns(cluster: Cluster) -> list[set[int]]:
+    """The CPUs that this rank takes in turn, so that its host's ranks all meet the same ones.
+
+    There are none if a launcher has bound the ranks, or if they are too many. Collective.
+    """
+    allowed = os.sched_getaffinity(0)
+    pools = cluster.local_allgather(allowed)
+    ranks = len(pools)
+    can_turn = ranks <= min(_MOST_TURNS, len(allowed)) and all(pool == allowed for pool in pools)
+    fewest, negated_most = cluster.allreduce_min(ranks * can_turn, -ranks)
+    if fewest < 2 or fewest != -negated_most:  # every turn begins at a barrier of all hosts
+        return []
+    return [cpus_of_rank((cluster.local_rank + turn) % ranks, pools) for turn in range(ranks)]
+
+
+@contextmanager
+def running_on(cpus: set[int]) -> Iterator[None]:
+    before = os.sched_getaffinity(0)
+    move_to(cpus)
+    try:
+        yield
+    finally:
+        move_to(before)
+
+
+def move_to(cpus: set[int]) -> None:
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)

@@ -31,7 +31,7 @@ def judged(speeds, noise, seed=0):
 @pytest.mark.parametrize("ranks", [2, 3, 8, 100])
 def test_a_slow_rank_is_timed_again_and_named_and_a_sound_job_is_timed_once(ranks):
     judgement, timings = judged([1] * (ranks - 1) + [0.9], noise=0.01)
-    assert (judgement.slow.tolist(), len(judgement.unclear), timings) == ([ranks - 1], 0, 2)
+    assert (judgement.slow.tolist(), len(judgement.unclear), timings) == ([ranks - 1], 0, 3)
     judgement, timings = judged([1] * ranks, noise=0.01)
     assert (len(judgement.slow), len(judgement.unclear), timings) == (0, 0, 1)
 
