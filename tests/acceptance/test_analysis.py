@@ -69,7 +69,7 @@ def test_every_host_meets_both_neighbours_in_three_rounds(hosts):
 def test_a_bad_link_and_a_bad_host_are_told_apart(slow_pairs, host, words):
     units = [pair for pairs in links.pairings(3) for pair in pairs]
     rates = np.array([[4.0 if pair in slow_pairs else 10.0] * 12 for pair in units])
-    judgement = judging.judge([rates, rates], judging.peers(links.TOLERANCE, 0.75))
+    judgement = judging.judge([rates] * 3, judging.peers(links.TOLERANCE, 0.75))
     result = Result("links")
     links.record(result, "between_hosts", units, rates[:, 0], [judgement], list("abc"))
     assert [(f.rank, f.host, words in f.message) for f in result.findings] == [(None, host, True)]
@@ -86,7 +86,7 @@ def test_a_slowdown_that_begins_mid_soak_is_dated_and_a_shared_one_is_found():
     rates[2, 25:] = 0.9
     rates[:, 30:] *= 0.7
     standards = soak.standards(rates[:, :10])
-    judgements = [judging.judge([rates[:, -10:]] * 2, standard) for standard in standards]
+    judgements = [judging.judge([rates[:, -10:]] * 3, standard) for standard in standards]
     result = Result("soak")
     soak.record_drift(result, np.arange(1, 41), rates, judgements, set(), cluster_of(["a"], 4))
     one, everyone = result.findings
