@@ -15,8 +15,10 @@ from tests.support import WIDE, make_engine, random_batch, relative_error
 
 pytestmark = pytest.mark.slow
 
-# One rounding to bf16 is at most 2**-9. Without AVX-512, PyTorch rounds after each of 9 taps.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3 * 2**-9}
+# One rounding to bf16 is at most 2**-9, and oneDNN's results may have had two.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3}
+# Without AVX-512, PyTorch's own dgrad rounds to bf16 more often.
+PYTORCH_DGRAD_TOLERANCE = 3 * 2**-9
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES)
 
 
@@ -31,11 +33,11 @@ def exact(tensor):
     return tensor.double().permute(0, 3, 1, 2).requires_grad_()
 
 
-def assert_near(found, expected, dtype):
+def assert_near(found, expected, dtype, tolerance=None):
     if expected.dim() == 4:
         expected = expected.permute(0, 2, 3, 1)
     error = relative_error(as_tensor(found).double(), expected.detach().numpy())
-    assert error < TOLERANCES[dtype]
+    assert error < (tolerance or TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("add", [False, True])
@@ -85,7 +87,8 @@ def test_convolution(inputs, outputs, kernel, stride, batch, side, dtype, kind, 
     )
     assert_near(sums.numpy(), wide_weight.grad, dtype)
     if not is_stem:
-        assert_near(found, wide_x.grad, dtype)
+        tolerance = PYTORCH_DGRAD_TOLERANCE if kind is OneDnnConvolutions else None
+        assert_near(found, wide_x.grad, dtype, tolerance)
 
 
 def normed_both_ways(dtype, side):
