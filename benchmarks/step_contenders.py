@@ -29,7 +29,7 @@ def rn50(case, engine):
     context, network = RunContext.check(settings, Cluster(), []), Network(1000)
     context = context.with_proven_step(network, [] if case.evaluate else [case.size], print)
     engine = context.start_engine(network, network.initial_state(0), settings)
-    return timing.synthetic_step(engine, context, settings), engine.take_totals
+    return timing.synthetic_step(engine, settings, context.batching), engine.take_totals
 
 
 def stock_torch(case, compile_mode=None, keep_memory=False):
