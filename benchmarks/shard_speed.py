@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks.harness import ROOT, class_folders, interleave, report
 
 PEER = "its reader, writing to disk"
+MEMORY = "/dev/shm"  # takes the disk out, for the comparison with reading alone
 VAL_IMAGES = 20
 
 
@@ -31,21 +32,20 @@ def read(python, kind, shards, images):
     return {"its reader alone": images / alone, PEER: images / writing}
 
 
-def pack(shards):
+def pack(shards, place):
     """Seconds, and the peak memory in MB."""
-    output = shards.with_name("packed")
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "common", "prepare", shards, output]
-    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    seconds = time.perf_counter() - started
-    shutil.rmtree(output)
-    return seconds, usage.ru_maxrss >> 10
+    with tempfile.TemporaryDirectory(dir=place) as output:
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "common", "prepare", shards, output]
+        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return time.perf_counter() - started, usage.ru_maxrss >> 10
 
 
 def ours(shards, images):
-    return {"rn50 prepare": images / pack(shards)[0]}
+    places = {"rn50 prepare": shards.parent, "rn50 prepare, into memory": MEMORY}
+    return {name: images / pack(shards, place)[0] for name, place in places.items()}
 
 
 def compare(kind, options, scratch):
@@ -58,7 +58,7 @@ def compare(kind, options, scratch):
         shutil.rmtree(shards, ignore_errors=True)
         library(options.python, "write", kind, source, shards)
         os.sync()
-        print(f"{kind}, {images:,} images: rn50 peaks at {pack(shards)[1]} MB")
+        print(f"{kind}, {images:,} images: rn50 peaks at {pack(shards, scratch)[1]} MB")
 
     contenders = [
         partial(ours, shards, images),

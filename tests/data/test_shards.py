@@ -177,3 +177,11 @@ def test_packing_two_splits_goes_on_after_the_first_but_replaces_nothing(tiny, t
     assert prepare(tiny, tmp_path, "--seed=1") == 2  # that would be another val.rec
     assert prepare(tiny, tmp_path) == 0
     assert (tmp_path / "train.rec").read_bytes() == whole
+
+
+@given(st.binary(max_size=80), st.binary(max_size=80), st.integers(0, 80))
+def test_an_image_is_found_in_its_record_behind_a_copy_of_its_start(image, other, copied):
+    from common.data.formats.tfrecord import _place_of
+
+    message = image[:copied] + other + image
+    assert _place_of(image, message) == message.index(image)

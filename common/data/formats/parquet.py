@@ -82,8 +82,8 @@ class ParquetStore(SequentialStore):
             for batch in file.iter_batches(
                 _BATCH_ROWS, [group.number], [self.image_column], use_threads=False
             ):
-                for image in _leaf(batch).to_pylist():
-                    yield next(samples), memoryview(image or b"")
+                for image in _leaf(batch):  # as views, since copying takes as long as decoding
+                    yield next(samples), memoryview(image.as_buffer() or b"").cast("B")
 
 
 def open_parquet(path: Path, shards: Sequence[Path], label_column: str | None) -> Dataset:
@@ -106,7 +106,7 @@ def open_parquet(path: Path, shards: Sequence[Path], label_column: str | None) -
                 labels = _leaf(file.read_row_group(number, [columns.label], use_threads=False))
                 if labels.null_count:
                     raise InputError(f"{shard} has rows with no {columns.label}")
-                label_chunks.append(labels.to_numpy())
+                label_chunks.append(_as_array(labels))
                 for name in _file_names(file, number, columns.name) or [""] * len(labels):
                     names.append(name or "")
     if columns is None or not names:
@@ -145,6 +145,12 @@ def _leaf(table: Any) -> Any:
     """The one column that was asked for, which may be a field of a struct."""
     column = table.column(0)
     return column.flatten()[0] if types.is_struct(column.type) else column
+
+
+def _as_array(labels: Any) -> np.ndarray:
+    """Not by `to_numpy`, which imports pandas, for longer than it takes to pack 1,000 images."""
+    values = labels.to_pylist()
+    return np.array(values, object if values and isinstance(values[0], str) else None)
 
 
 def _file_names(file: Any, row_group: int, column: str | None) -> list[str | None] | None:

@@ -28,6 +28,7 @@ from .image_files import SpanList
 _HEAD = struct.Struct("<QI")
 _TAIL = struct.Struct("<I")
 _CHECKSUM_OFFSET = 0xA282EAD8
+_SEARCHED_BYTES = 32
 _TFDS_CLASS_LIST = "label.labels.txt"
 
 
@@ -67,7 +68,7 @@ def open_tfrecord(path: Path, shards: Sequence[Path]) -> Dataset:
             label = _only(features, layout.label, "int64_list", where)
 
             name = _text(features, layout.file_name) or f"record {number}"
-            spans.add(name, index, offset + message.index(image), len(image))
+            spans.add(name, index, offset + _place_of(image, message), len(image))
             found.append(label)
             class_name = next(
                 filter(None, (_text(features, key) for key in layout.class_names)), ""
@@ -115,6 +116,12 @@ def _records(shard: Path) -> Iterator[tuple[int, bytes]]:
                 raise InputError(f"{shard} is damaged at offset {offset}")
             yield offset + _HEAD.size, message
             offset += _HEAD.size + length + _TAIL.size
+
+
+def _place_of(image: bytes, message: bytes) -> int:
+    """Searching for its start is a hundred times as fast as searching for all of it."""
+    guess = message.index(image[:_SEARCHED_BYTES])
+    return guess if message.startswith(image, guess) else message.index(image)
 
 
 def _checksum(content: bytes) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from ..dataset import Dataset, SequentialStore
 
 _GROUP_SAMPLES = 64
+_STREAMED_GROUPS_AHEAD = 10  # a shuffle buffer's worth, as it yields nothing while it fills
 _SHUFFLE_BUFFER_BYTES = 64 << 20
 
 
@@ -26,11 +27,18 @@ def scan[T](
 ) -> Iterator[T]:
     """Each group's result in turn, with only a few held at a time. A seed shuffles the samples."""
     random = None if seed is None else np.random.default_rng(seed)
+    return _ahead(work, _groups(data, random), threads, depth=threads)
+
+
+def _ahead[S, T](
+    work: Callable[[S], T], items: Iterable[S], threads: int, depth: int
+) -> Iterator[T]:
+    """`map` on threads, which are at most `depth` items ahead of the caller."""
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[T]] = deque()
-        for group in _groups(data, random):
-            ahead.append(pool.submit(work, group))
-            if len(ahead) > threads:
+        for item in items:
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > depth:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
@@ -48,9 +56,13 @@ def _groups(data: Dataset, random: np.random.Generator | None) -> Iterator[Group
     stream = data.store.stream(random)
     if random:
         stream = _shuffled(stream, random)
-    for first in firsts:
+
+    def next_group(first: int) -> Group:
         numbers, images = zip(*itertools.islice(stream, _GROUP_SAMPLES), strict=True)
-        yield Group(first, np.array(numbers), partial(list, images))
+        return Group(first, np.array(numbers), partial(list, images))
+
+    # A thread of its own decompresses while the caller writes.
+    yield from _ahead(next_group, firsts, threads=1, depth=_STREAMED_GROUPS_AHEAD)
 
 
 def _shuffled(
