@@ -86,13 +86,14 @@ STUDIES = {
 
 
 def first_of_each_class(data, runs):
-    """A label file for a part of the training set."""
-    runs.mkdir(parents=True, exist_ok=True)
-    with (runs / "part.csv").open("w") as table:
-        for folder in sorted((data / "train").iterdir()):
-            images = sorted(folder.iterdir())[:TRIAL_IMAGES_A_CLASS]
-            table.writelines(f"{image},{folder.name}\n" for image in images)
-    return runs / "part.csv"
+    """Class folders of links to a part of the training set."""
+    part = runs / "part"
+    if not part.exists():
+        for folder in (data / "train").iterdir():
+            (part / folder.name).mkdir(parents=True)
+            for image in sorted(folder.iterdir())[:TRIAL_IMAGES_A_CLASS]:
+                (part / folder.name / image.name).symlink_to(image)
+    return part
 
 
 def train(flags, seed, paths, runs, core):
