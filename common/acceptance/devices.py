@@ -42,7 +42,10 @@ def check_devices(session: Session) -> Result:
     timer = session.timer(device.matmul(size), device.wait, seconds, alone=True)
     _check(session, result, "matmul_tflops", timer, 2 * size**3 / 1e12, seconds)
     timer = session.timer(device.copy(size_bytes), device.wait, seconds, alone=True)
-    _check(session, result, "copy_gigabytes_per_second", timer, 2 * size_bytes / 1e9, seconds)
+    # CPU ranks share their host's memory, and differ by up to 15% with the pages that they get.
+    is_judged = session.context.gpu is not None
+    gigabytes = 2 * size_bytes / 1e9
+    _check(session, result, "copy_gigabytes_per_second", timer, gigabytes, seconds, is_judged)
 
     session.slow_ranks = {finding.rank for finding in result.findings if finding.rank is not None}
     return result
@@ -66,14 +69,19 @@ def record(
 
 
 def _check(
-    session: Session, result: Result, key: str, timer: Timer, amount: float, seconds: float
+    session: Session,
+    result: Result,
+    key: str,
+    timer: Timer,
+    amount: float,
+    seconds: float,
+    is_judged: bool = True,
 ) -> np.ndarray:
     cluster = session.cluster
     standards = [peers(TOLERANCE)]
     if (before := session.baseline.of_each_rank(key, cluster)) is not None:
         standards.append(fixed("its baseline", before, TOLERANCE))
-    # CPU ranks share their host's memory, and differ by up to 15% with the pages that they get.
-    if key == "copy_gigabytes_per_second" and session.context.gpu is None:
+    if not is_judged:
         standards = []
 
     measure = partial(timer.rates, session.rounds_within(timer, seconds), amount)

@@ -2,5 +2,5 @@
 
 import os
 
-# Triton 3.9 warns unless told whether it may use fused multiply-adds, and 3.10 would stop.
+# Unless told whether it may fuse multiply-adds, Triton 3.9 warns, and announces an error for later.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from ...model.resnet import DENSE
 from ..protocol import EngineConfig
 from ..update_rule import prior_log_odds
 from .allreduce import Reducer
@@ -31,7 +32,7 @@ class Step:
         self._pending = torch.zeros(2, device=device)  # this step's loss and samples
         self.totals = torch.zeros(3, device=device)  # loss, samples, skipped steps
 
-        self._head_weights = {"fc.weight": model.fc.weight, "fc.bias": model.fc.bias}
+        self._head_weights = {name: model.get_parameter(name) for name in DENSE}
         self._bn_stats = [model.get_buffer(name) for name in config.network.bn_stats]
         self._bn_stats_before = torch.cat(self._bn_stats)
 
