@@ -2,5 +2,5 @@
 
 import os
 
-# Unless told whether it may fuse multiply-adds, Triton 3.9 warns, and announces an error for later.
+# Triton 3.9 warns unless told whether to fuse multiply-adds, and 3.10 will not fuse them unasked.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
