@@ -20,6 +20,7 @@ from common.data.pipeline.dali_decoder import DaliDecoder
 from common.data.pipeline.decoding import DecoderConfig
 from common.data.pipeline.loader import Loader
 from common.data.pipeline.pillow_decoder import PillowDecoder
+from common.data.pipeline.resizing import resize_into
 from common.data.pipeline.sampler import Sampler
 from common.distributed.cluster import Cluster
 from common.engines.selftest.decoder_trial import DecoderTrial, prove_decoder
@@ -132,6 +133,15 @@ def assert_shows(decoder, data, source, mean_error=2):
 def test_oddities_decode_to_their_pixels(decoder, tmp_path, oddity):
     content, source = ODDITIES[oddity]
     assert_shows(decoder, one_image(tmp_path, content), source)
+
+
+@given(st.integers(24, 600), st.integers(24, 600))
+def test_opencv_resizes_as_sharply_as_pillow(height, width):
+    noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    expected = np.asarray(Image.fromarray(noise).resize((48, 48), Image.Resampling.BILINEAR))
+    found = np.empty_like(expected)
+    resize_into(noise, found)
+    assert found.std() == pytest.approx(expected.std(), rel=0.15)
 
 
 def test_a_6000_pixel_image_shrinks_without_aliasing(decoder, tmp_path):

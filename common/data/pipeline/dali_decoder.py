@@ -20,6 +20,7 @@ from .batches import EncodedBatch, synthetic_batch
 from .dali_graph import define_pipeline
 from .decoding import DecoderConfig, Pending
 from .hardware_decoder import describe_hardware_decoder
+from .resizing import resize_into
 
 Inputs = dict[str, Any]
 
@@ -38,7 +39,7 @@ class DaliDecoder:
 
     def __init__(self, config: DecoderConfig) -> None:
         self._config = config
-        # On a CPU, DALI's resize takes as long as the decoding, and OpenCV's a fifth of that.
+        # On a CPU, DALI's resize takes as long as the decoding, and OpenCV's a third of that.
         self._dali_resizes = config.gpu is not None or config.whole_images
         self._pool = ThreadPoolExecutor(config.threads)
         cv2.setNumThreads(0)
@@ -147,7 +148,7 @@ class DaliDecoder:
 
         def fill(first: int) -> None:
             for index in range(first, len(pixels), self._config.threads):
-                _shrink(crops.at(index), pixels[index])
+                resize_into(crops.at(index), pixels[index])
                 if batch.flips[index]:
                     cv2.flip(pixels[index], 1, pixels[index])
 
@@ -158,13 +159,3 @@ class DaliDecoder:
 def _feed(pipeline: Any, inputs: Inputs) -> None:
     for name, value in inputs.items():
         pipeline.feed_input(name, value)
-
-
-def _shrink(crop: np.ndarray, target: np.ndarray) -> None:
-    """Bilinear skips pixels, and so aliases, beyond a factor of 2. Averaging is 4 times slower."""
-    size = len(target)
-    factor = max(crop.shape[:2]) / size
-    if 2 < factor <= 4:
-        crop = cv2.resize(crop, [max(size, (n + 1) // 2) for n in crop.shape[1::-1]])
-    method = cv2.INTER_AREA if factor > 4 else cv2.INTER_LINEAR
-    cv2.resize(crop, (size, size), target, interpolation=method)
