@@ -22,9 +22,9 @@ from .evaluation import Evaluator
 from .schedule import Schedule, training_sizes
 
 # Stored images are twice the training size, so that small crops stay sharp. Above this many pixels
-# they have only the least margin, which is that of the evaluation's 256 over 224.
+# they have only the least margin, below which crops are much blurrier than the decoder's.
 _AMPLE_SIZE = 256
-_LEAST_MARGIN = 8 / 7
+_LEAST_MARGIN = 1.45
 _HOST_MEMORY_FRACTION = 0.25
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from common.data.pipeline.loader import Loader
 from common.data.pipeline.pillow_decoder import PillowDecoder
@@ -41,25 +42,30 @@ def both_ways(tmp_path, pictures, stored_size, size, fused=False, steps_done=0):
         pairs = [(store.read(a.images), a, b) for a, b in zip(stored, streamed, strict=True)]
     for _, ours, theirs in pairs:
         np.testing.assert_equal((ours.labels, ours.boxes), (theirs.labels, theirs.boxes))
-    return [np.int16(pixels) - theirs.images for pixels, _, theirs in pairs], len(decoded)
+    from_store = np.int16([pixels for pixels, _, _ in pairs])
+    return from_store, np.int16([theirs.images for _, _, theirs in pairs]), len(decoded)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("size", [16, 48])
 def test_a_full_size_copy_gives_pillows_crops_even_of_noise(tmp_path, fused, size):
-    from PIL import Image
-
     noise = np.random.default_rng(0).integers(0, 256, (4, 40, 40, 3), np.uint8)
-    errors, _ = both_ways(tmp_path, list(map(Image.fromarray, noise)), 40, size, fused)
-    assert np.abs(errors).max() <= 1
+    stored, streamed, _ = both_ways(tmp_path, list(map(Image.fromarray, noise)), 40, size, fused)
+    assert np.abs(stored - streamed).max() <= 1
 
 
 @pytest.mark.parametrize(("steps_done", "decodings"), [(0, 3), (5, 4)])
 def test_pictures_of_any_shape_are_decoded_in_one_epoch_only(tmp_path, steps_done, decodings):
     pictures = [picture(n, 60 + 17 * n, 200 - 13 * n) for n in range(10)]
-    errors, decoded = both_ways(tmp_path, pictures, 64, 32, steps_done=steps_done)
-    assert np.abs(errors).mean(axis=(2, 3, 4)).max() < 1.5
+    stored, streamed, decoded = both_ways(tmp_path, pictures, 64, 32, steps_done=steps_done)
+    assert np.abs(stored - streamed).mean(axis=(2, 3, 4)).max() < 1.5
     assert decoded == decodings
+
+
+def test_crops_of_a_smaller_copy_keep_the_decoders_contrast(tmp_path):
+    noise = np.random.default_rng(0).integers(64, 192, (8, 150, 200, 3), np.uint8)
+    stored, streamed, _ = both_ways(tmp_path, list(map(Image.fromarray, noise)), 64, 16)
+    assert stored.std() == pytest.approx(streamed.std(), rel=0.05)
 
 
 def chosen(monkeypatch, preset, gpus, gigabytes, *flags):

@@ -28,8 +28,9 @@ EDGE_SLACK = 1e-3  # of a pixel: one that lies just beside a crop must not be ro
 class ImageStore(Protocol):
     size: int
 
-    def put(self, rows: np.ndarray, images: Any) -> None:
-        """`images` come from a decoder."""
+    def put(self, rows: np.ndarray, images: Any, is_resized: np.ndarray | None = None) -> None:
+        """`images` come from a decoder. Those that will be resized again are sharpened along the
+        axes that `is_resized` marks, which is images x (height, width)."""
 
     def read(self, crops: "StoredCrops") -> np.ndarray:
         """On the host, for checks. An engine takes `crops` as they are."""
@@ -75,7 +76,7 @@ class StoredLoader(Batches):
         plan = next(self._plans)
         rows = self._members.searchsorted(plan.samples)
         if not self._is_full:
-            self._fill(rows)
+            self._fill(rows, is_training=plan.draws is not None)
 
         sizes = self._picture_sizes[rows]
         if plan.draws is None:
@@ -93,10 +94,11 @@ class StoredLoader(Batches):
     def close(self) -> None:
         self._decoded.close()
 
-    def _fill(self, rows: np.ndarray) -> None:
+    def _fill(self, rows: np.ndarray, is_training: bool) -> None:
         decoded = next(self._decoded)
-        self._store.put(rows, decoded.images)
-        self._picture_sizes[rows] = decoded.boxes[:, 2:]
+        sizes = decoded.boxes[:, 2:]
+        self._store.put(rows, decoded.images, sizes != self._store.size if is_training else None)
+        self._picture_sizes[rows] = sizes
         self._is_full = bool(self._picture_sizes.all())
         self.waited_seconds = self._decoded.waited_seconds
 
