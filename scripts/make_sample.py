@@ -35,7 +35,8 @@ def write_split(split: str, prefix: str, count: int, scratch: Path) -> None:
     target = TARGET / f"{split}.rec"
     target.unlink(missing_ok=True)
     pack_dataset(open_dataset(Location(scratch)), target)
-    target.with_suffix(".sources.lst").unlink()
+    for unneeded in (".sources.lst", ".labels.npy"):
+        target.with_suffix(unneeded).unlink()
 
 
 if __name__ == "__main__":
