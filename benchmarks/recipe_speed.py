@@ -1,8 +1,8 @@
 """Recipes side by side: python -m benchmarks.recipe_speed STUDY DATA RUNS
 
-DATA holds train/ and val/: mini-ImageNet for `trials`, `fifth` and `mini`, and else Imagenette.
-Each run has one core, and as many go at once as there are cores. RUNS keeps their output, and a run
-that has finished there is not repeated.
+DATA holds train/ and val/: mini-ImageNet for `trials` and `mini`, and else Imagenette. Each run has
+one core, and as many go at once as there are cores. RUNS keeps their output, and a run that has
+finished there is not repeated.
 """
 
 import argparse
@@ -55,12 +55,6 @@ STUDIES = {
         "tuned LARS": (lars(20, 2, 0.35), [1]),
         "fast": (fast(14, MINI), [1]),
         "fast, earlier growth": (fast(10, MINI, "--shallow-share=0.6 --hold-share=0.7"), [1]),
-        "published": (run_of(9, PUBLISHED, MINI), [1]),
-    },
-    "fifth": {
-        "tuned LARS": (lars(20, 2, 0.35), [1]),
-        "fast": (fast(12, MINI), [1]),
-        "fast, earlier growth": (fast(9, MINI, "--shallow-share=0.6 --hold-share=0.7"), [1]),
         "published": (run_of(9, PUBLISHED, MINI), [1]),
     },
     "stored": {
@@ -148,8 +142,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     data = options.data.resolve()
     runs = options.runs.resolve()
-    takes_a_part = options.study in ("trials", "fifth")
-    training = first_of_each_class(data, runs) if takes_a_part else data / "train"
+    training = first_of_each_class(data, runs) if options.study == "trials" else data / "train"
     paths = (f"--data-train={training}", f"--data-val={data / 'val'}")
     for (name, seed), (top1, seconds) in run_study(STUDIES[options.study], paths, runs).items():
         print(f"{name:<36}seed {seed}  {top1:.2%} in {seconds:,.0f} CPU seconds")
