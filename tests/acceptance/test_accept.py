@@ -56,10 +56,15 @@ def test_one_rank_is_judged_by_its_baseline_and_its_storage(tiny, tmp_path):
     assert (first["verdict"], first["checks"]["links"]["outcome"]) == ("pass", "not run")
 
     baseline = tmp_path / "first/accept.json"
-    flags = ["--checks=devices,storage", "--baseline", baseline, "--data-train", tiny / "train"]
-    second = accept(tmp_path / "second", "slow,storage", *flags, ranks=1)
+    second = accept(
+        tmp_path / "second", "slow", "--checks=devices", "--baseline", baseline, ranks=1
+    )
     assert "below its baseline" in second["findings"][0]["message"]
-    assert named(second, "storage") == [(None, HOST)]
+
+    # By itself, as a slowed device may eat no more than the slowed storage gives.
+    flags = ["--checks=storage", "--data-train", tiny / "train"]
+    starved = accept(tmp_path / "starved", "storage", *flags, ranks=1)
+    assert named(starved, "storage") == [(None, HOST)]
 
     for flags, cause in (
         (["--baseline", baseline, "--checks=devices"], "cannot be the baseline"),
