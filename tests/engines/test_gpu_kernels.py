@@ -269,9 +269,10 @@ def test_a_bn_group_is_one_batch(tmp_path):
 
 
 def test_no_kernel_spills_or_does_without_tensor_cores(tmp_path):
-    """On an H100. Each further GPU and type takes a minute, so they are left to the benchmark."""
+    """On an H100. Each further GPU and type takes minutes, so they are left to the benchmark."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = launch("-m", "benchmarks.kernel_resources", 90, "--dtypes", "float16", env=env)
+    words = ["-m", "benchmarks.kernel_resources", 90, "--dtypes", "float16"]
+    done = launch(*words, env=env, timeout=600)  # it can take 4 minutes on a busy 2 GHz core
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("_wgrad") > len(wgrad.TILES)
 
