@@ -14,6 +14,7 @@ from pyarrow import parquet
 from common.cli import main
 from common.data.formats.sources import open_dataset
 from common.data.formats.splits import find_splits
+from common.data.tools import scan
 from common.data.tools.verify import find_faults
 from common.errors import InputError
 from common.settings.locations import Location
@@ -134,6 +135,27 @@ def test_sorted_parquet_comes_out_mixed(tmp_path):
     assert prepare(tmp_path / "set.parquet", tmp_path) == 0
     packed = load(tmp_path / "set.rec").labels
     assert sorted(packed) == labels and len(set(packed[:50])) > 6
+
+
+def test_large_parquet_images_come_in_smaller_groups_and_pack_alike(tmp_path, monkeypatch):
+    shard = tmp_path / "set.parquet"
+    parquet.write_table(pyarrow.table({"image": [JPEG] * 100, "label": range(100)}), shard)
+    assert prepare(shard, tmp_path / "usual.rec") == 0
+
+    monkeypatch.setattr(scan, "_STREAMED_GROUP_BYTES", 3 * len(JPEG))
+    data = open_dataset(Location(shard), takes_shards=True)
+    assert list(scan.scan(data, lambda group: len(group.read()), 1)) == [3] * 33 + [1]
+    assert prepare(shard, tmp_path / "small.rec") == 0
+    assert (tmp_path / "small.rec").read_bytes() == (tmp_path / "usual.rec").read_bytes()
+
+
+def test_parquet_that_gives_fewer_images_than_labels_is_refused(tmp_path):
+    shard = tmp_path / "set.parquet"
+    parquet.write_table(pyarrow.table({"image": [JPEG] * 3, "label": range(3)}), shard)
+    data = open_dataset(Location(shard), takes_shards=True)
+    parquet.write_table(parquet.read_table(shard)[:2], shard)
+    with pytest.raises(InputError, match=r"set\.parquet is damaged: it has 2 images for 3 labels"):
+        list(find_faults(data, 1))
 
 
 def test_webdataset_labels_may_be_json_and_its_classes_named(tmp_path):

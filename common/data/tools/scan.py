@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...errors import InputError
 from ..dataset import Dataset, SequentialStore
 
 _GROUP_SAMPLES = 64
+_STREAMED_GROUP_BYTES = 8 << 20
 _STREAMED_GROUPS_AHEAD = 10  # a shuffle buffer's worth, as it yields nothing while it fills
 _SHUFFLE_BUFFER_BYTES = 64 << 20
 
@@ -45,24 +47,47 @@ def _ahead[S, T](
 
 
 def _groups(data: Dataset, random: np.random.Generator | None) -> Iterator[Group]:
-    firsts = range(0, len(data), _GROUP_SAMPLES)
     if not isinstance(data.store, SequentialStore):
         order = np.arange(len(data)) if random is None else random.permutation(len(data))
-        for first in firsts:
+        for first in range(0, len(data), _GROUP_SAMPLES):
             samples = order[first : first + _GROUP_SAMPLES]
             yield Group(first, samples, partial(data.read, samples))
         return
 
     stream = data.store.stream(random)
-    if random:
-        stream = _shuffled(stream, random)
-
-    def next_group(first: int) -> Group:
-        numbers, images = zip(*itertools.islice(stream, _GROUP_SAMPLES), strict=True)
-        return Group(first, np.array(numbers), partial(list, images))
+    groups = _grouped(_shuffled(stream, random) if random else stream)
 
     # A thread of its own decompresses while the caller writes.
-    yield from _ahead(next_group, firsts, threads=1, depth=_STREAMED_GROUPS_AHEAD)
+    count = 0
+    for group in _ahead(
+        lambda _: next(groups, None), itertools.count(), threads=1, depth=_STREAMED_GROUPS_AHEAD
+    ):
+        if group is None:
+            break
+        count += len(group.samples)
+        yield group
+    if count != len(data):
+        raise InputError(
+            f"{data.path} is damaged: it has {count:,} images for {len(data):,} labels"
+        )
+
+
+def _grouped(stream: Iterator[tuple[int, memoryview]]) -> Iterator[Group]:
+    """Large images make smaller groups, so that reading ahead takes bounded memory."""
+    first = 0
+    while True:
+        samples, images = [], []
+        group_bytes = 0
+        for sample, image in itertools.islice(stream, _GROUP_SAMPLES):
+            samples.append(sample)
+            images.append(image)
+            group_bytes += len(image)
+            if group_bytes >= _STREAMED_GROUP_BYTES:
+                break
+        if not samples:
+            return
+        yield Group(first, np.array(samples), partial(list, images))
+        first += len(samples)
 
 
 def _shuffled(
