@@ -55,24 +55,16 @@ def _groups(data: Dataset, random: np.random.Generator | None) -> Iterator[Group
         return
 
     stream = data.store.stream(random)
-    groups = _grouped(_shuffled(stream, random) if random else stream)
+    groups = _grouped(data, _shuffled(stream, random) if random else stream)
 
     # A thread of its own decompresses while the caller writes.
-    count = 0
-    for group in _ahead(
+    results = _ahead(
         lambda _: next(groups, None), itertools.count(), threads=1, depth=_STREAMED_GROUPS_AHEAD
-    ):
-        if group is None:
-            break
-        count += len(group.samples)
-        yield group
-    if count != len(data):
-        raise InputError(
-            f"{data.path} is damaged: it has {count:,} images for {len(data):,} labels"
-        )
+    )
+    yield from iter(partial(next, results), None)
 
 
-def _grouped(stream: Iterator[tuple[int, memoryview]]) -> Iterator[Group]:
+def _grouped(data: Dataset, stream: Iterator[tuple[int, memoryview]]) -> Iterator[Group]:
     """Large images make smaller groups, so that reading ahead takes bounded memory."""
     first = 0
     while True:
@@ -85,9 +77,14 @@ def _grouped(stream: Iterator[tuple[int, memoryview]]) -> Iterator[Group]:
             if group_bytes >= _STREAMED_GROUP_BYTES:
                 break
         if not samples:
-            return
+            break
         yield Group(first, np.array(samples), partial(list, images))
         first += len(samples)
+
+    if first != len(data):
+        raise InputError(
+            f"{data.path} is damaged: it has {first:,} images for {len(data):,} labels"
+        )
 
 
 def _shuffled(
