@@ -28,6 +28,9 @@ _SEGMENT = struct.Struct(">HH")
 _FRAME = struct.Struct(">BHHB")
 _HUFFMAN_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 _APP1 = 0xFFE1
+# Tables, restart interval, comment and APP0 to APP15. libjpeg steps over these as we do, and so
+# finds the same frame, which it must: Pillow's buffer has our size.
+_SKIPPED_SEGMENTS = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
 _START_OF_SCAN = 0xFFDA
 _EXIF = b"Exif\0\0"
 
@@ -66,6 +69,12 @@ def sample_sizes(data: Dataset) -> list[tuple[int, int]]:
 
 def decode(data: memoryview) -> Image.Image:
     """Upright RGB. Transparency is dropped, as torchvision drops it."""
+    if header := _ordinary_jpeg(data):
+        # Image.open holds the GIL for as long as a small picture takes to decode.
+        height, width, _ = header
+        with suppress(ValueError):  # below, Pillow names the cause
+            return Image.frombytes("RGB", (width, height), data, "jpeg", "RGB", "")
+
     with _opened(data) as image:
         orientation = _orientation(image.info.get("exif"))
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
@@ -137,7 +146,7 @@ def _ordinary_jpeg(data: memoryview) -> Header | None:
             elif marker == _APP1 and data[position + 4 : position + 10] == _EXIF:
                 if _orientation(bytes(data[position + 4 : position + 2 + length])):
                     return None
-            elif not 0xFFC0 <= marker < 0xFFFF:
+            elif marker not in _SKIPPED_SEGMENTS:
                 return None
             position += 2 + length
     except struct.error:

@@ -176,6 +176,22 @@ def test_a_bad_image_is_named(decoder, tmp_path, content, cause):
         next(loader)
 
 
+@pytest.mark.parametrize("image", [PICTURE, GREY], ids=["colour", "grey"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True}], ids=str)
+def test_an_ordinary_jpeg_has_the_pixels_that_image_open_gives(image, options):
+    content = encode(image, **options)
+    assert images.read_header(memoryview(content))[2]
+    expected = Image.open(io.BytesIO(content)).convert("RGB")
+    assert np.array_equal(images.decode(memoryview(content)), expected)
+
+
+def test_a_frame_that_only_libjpeg_would_find_is_not_ordinary():
+    """A restart marker has no length, so what follows it must not be stepped over."""
+    hidden = encode(picture(1, 96, 2000))[2:]
+    content = b"\xff\xd8\xff\xd0" + struct.pack(">H", len(hidden) + 2) + hidden + JPEG[2:]
+    assert images.read_header(memoryview(content)) == (96, 2000, False)
+
+
 @given(st.integers(0, 700), st.binary(min_size=1, max_size=4), st.sampled_from(list(ODDITIES)))
 def test_a_corrupt_header_never_crashes(position, junk, oddity):
     content = bytearray(ODDITIES[oddity][0])

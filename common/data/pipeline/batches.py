@@ -27,9 +27,12 @@ class EncodedBatch:
     def pillow_crop(self, index: int) -> Image.Image:
         top, left, height, width = self.boxes[index].tolist()
         try:
-            return images.decode(self.images[index]).crop((left, top, left + width, top + height))
+            image = images.decode(self.images[index])
         except BadImage as error:
             raise self.refusal(index, error) from None
+        if image.size == (width, height):
+            return image
+        return image.crop((left, top, left + width, top + height))
 
 
 def read_batch(data: Dataset, plan: Plan, crop_areas: tuple[float, float]) -> EncodedBatch:

@@ -14,19 +14,23 @@ class PillowDecoder:
 
     def __init__(self, image_size: int, threads: int) -> None:
         self._size = image_size
+        self._threads = threads
         self._pool = ThreadPoolExecutor(threads)
 
     def submit(self, batch: EncodedBatch) -> Callable[[], np.ndarray]:
         size = (batch.image_size or self._size,) * 2
         pixels = np.empty((len(batch.images), *size, 3), np.uint8)
 
-        def fill(index: int) -> None:
-            image = batch.pillow_crop(index).resize(size, Image.Resampling.BILINEAR)
-            if batch.flips[index]:
-                image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-            pixels[index] = np.asarray(image)
+        def fill(first: int) -> None:
+            for index in range(first, len(pixels), self._threads):
+                image = batch.pillow_crop(index)
+                if image.size != size:
+                    image = image.resize(size, Image.Resampling.BILINEAR)
+                if batch.flips[index]:
+                    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+                pixels[index] = np.asarray(image)
 
-        list(self._pool.map(fill, range(len(pixels))))
+        list(self._pool.map(fill, range(self._threads)))
         return lambda: pixels
 
     def hand_over(self, batch: EncodedBatch) -> Callable[[], None]:
