@@ -200,6 +200,32 @@ def test_muon_steps_along_the_polar_factor_of_each_block(shape):
         assert 0 < values.max() < 1.8 * values.min()
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.08)])
+def test_muon_in_a_gpus_tiles_is_muon_on_each_update(dtype, tolerance):
+    import torch
+
+    from common.engines.torch.buffers import FlatBuffer
+    from common.engines.torch.muon import Orthogonalizer, TiledOrthogonalizer
+
+    torch.manual_seed(0)
+    shapes = [(5, 70), (64, 3, 7, 7), (256, 64, 3, 3), (512, 256, 1, 1), (300, 20, 1, 1), (8,)]
+    tensors = {str(shape): torch.empty(shape) for shape in shapes}
+    for name, tensor in tensors.items():
+        tensors[name] = (
+            tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+        )
+    expected, found = FlatBuffer(tensors), FlatBuffer(tensors)
+    for power, view in enumerate(expected.views.values()):  # no block may feel another's scale
+        view.normal_(std=10.0**-power)
+    found.rows.copy_(expected.rows)
+
+    Orthogonalizer(list(expected.views.values())[1:-1], torch.float32)()
+    TiledOrthogonalizer(list(found.views.values())[1:-1], getattr(torch, dtype))()
+    for name, view in expected.views.items():
+        assert relative_error(found.views[name].numpy(), view.numpy()) < tolerance, name
+    assert not found.rows[expected.rows == 0].any()
+
+
 def test_muon_evens_out_singular_values_that_differ_thirtyfold():
     settings = UpdateSettings(optimizer="muon", wd=0)
     harness = Harness("torch", settings, {"conv": np.zeros((8, 8, 1, 1), np.float32)})

@@ -12,7 +12,7 @@ from ...model.resnet import is_matrix
 from ...settings.schema import UpdateSettings
 from .. import update_rule
 from .buffers import FlatBuffer, Gradients, Tensors
-from .muon import Orthogonalizer
+from .muon import Orthogonalizer, TiledOrthogonalizer
 
 
 class Optimizer:
@@ -52,7 +52,8 @@ class Optimizer:
         if settings.optimizer == "muon":
             convolutions = [grad for grad in self.grads.views.values() if grad.dim() == 4]
             dtype = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float32
-            self._orthogonalize = Orthogonalizer(convolutions, dtype)
+            kind = TiledOrthogonalizer if device.type == "cuda" else Orthogonalizer
+            self._orthogonalize = kind(convolutions, dtype)
             he_norms = [math.sqrt(2 * shape[0]) for shape in shapes.values()]
             self._he_norms = torch.tensor(he_norms, device=device)
 
