@@ -2,7 +2,8 @@
 
 DATA holds train/ and val/: mini-ImageNet for `trials` and `mini`, and else Imagenette. Each run has
 one core, and as many go at once as there are cores. RUNS keeps their output, and a run that has
-finished there is not repeated.
+finished there is not repeated. With --gpu they take turns, three seeds each, timed by their own
+clocks, and mini-ImageNet is at 84 px.
 """
 
 import argparse
@@ -14,15 +15,19 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.harness import ROOT
+from common.cli import main as rn50
 
 COMMON = "--engine=torch --keep-checkpoints=0 --tensorboard=false --accuracy-threshold=none"
 AT_96 = "--image-shape=96"
 FULL_SIZE = "--first-size=1"
 SOFTMAX = "--loss=softmax"
 MINI = "--num-classes=100 --image-shape=48"
+MINI_ON_A_GPU = "--num-classes=100 --image-shape=84"
+SEEDS_ON_A_GPU = [1, 2, 3]
 TRIAL_IMAGES_A_CLASS = 100
 # imagenet-fast, with its rate and warmup scaled to this batch and length.
 PUBLISHED = (
@@ -53,7 +58,7 @@ STUDIES = {
     },
     "mini": {
         "tuned LARS": (lars(20, 2, 0.35), [1]),
-        "fast": (fast(14, MINI), [1]),
+        **{f"fast, {epochs} epochs": (fast(epochs, MINI), [1]) for epochs in (12, 24)},
         "fast, earlier growth": (fast(10, MINI, "--shallow-share=0.6 --hold-share=0.7"), [1]),
         "published": (run_of(9, PUBLISHED, MINI), [1]),
     },
@@ -90,48 +95,57 @@ def first_of_each_class(data, runs):
     return part
 
 
-def train(flags, seed, paths, runs, core):
-    """Returns the final top-1, and the whole process's CPU seconds."""
+def train(flags, seed, paths, runs, launch):
+    """Returns the final top-1, and the seconds that `launch` counts."""
     name = re.sub(r"[^a-z0-9.]+", "-", flags).strip("-")[-200:]
     folder = runs / f"{name}-seed-{seed}"
-    timing = folder / "cpu_seconds.txt"
+    timing = folder / "seconds.txt"
     if not timing.exists():
         shutil.rmtree(folder, ignore_errors=True)
-        config = "" if MINI in flags else "--config=imagenette --num-classes=10"
-        words = f"{config} {COMMON} --seed={seed} {flags}".split()
-        command = [
-            sys.executable,
-            "-m",
-            "common",
-            "train",
-            *words,
-            *paths,
-            f"--output-dir={folder}",
-        ]
-        job = subprocess.Popen(
-            ["taskset", "-c", str(core), *command], cwd=ROOT, stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(job.pid, 0)
-        assert status == 0, flags
-        timing.write_text(str(usage.ru_utime + usage.ru_stime))
-    return json.loads((folder / "summary.json").read_text())["top1"], float(timing.read_text())
+        config = "" if "--num-classes" in flags else "--config=imagenette --num-classes=10"
+        words = f"train {config} {COMMON} --seed={seed} {flags}".split()
+        timing.write_text(str(launch([*words, *paths, f"--output-dir={folder}"], folder)))
+    return summary(folder)["top1"], float(timing.read_text())
 
 
-def run_study(study, paths, runs):
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def run_on_cores(study, paths, runs):
+    """Counts each process's CPU seconds."""
     free_cores = queue.SimpleQueue()
     for core in os.sched_getaffinity(0):
         free_cores.put(core)
 
-    def on_a_core(job):
+    def launch(words, _):
         core = free_cores.get()
-        try:
-            return train(study[job[0]][0], job[1], paths, runs, core)
-        finally:
-            free_cores.put(core)
+        command = ["taskset", "-c", str(core), sys.executable, "-m", "common", *words]
+        job = subprocess.Popen([*command, "--device=cpu"], cwd=ROOT, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(job.pid, 0)
+        free_cores.put(core)
+        assert status == 0, words
+        return usage.ru_utime + usage.ru_stime
+
+    def run(name, seed):
+        return name, seed, *train(study[name][0], seed, paths, runs, launch)
 
     jobs = [(name, seed) for name, (_, seeds) in study.items() for seed in seeds]
     with ThreadPoolExecutor(free_cores.qsize()) as pool:
-        return dict(zip(jobs, pool.map(on_a_core, jobs), strict=True))
+        yield from pool.map(lambda job: run(*job), jobs)
+
+
+def run_on_a_gpu(study, paths, runs):
+    """In this process, as starting another would take longer than a short run."""
+
+    def launch(words, folder):
+        with redirect_stdout(sys.stderr):
+            assert rn50([*words, "--device=gpu"]) == 0, words
+        return summary(folder)["seconds"]
+
+    for seed in SEEDS_ON_A_GPU:
+        for name, (flags, _) in study.items():
+            yield name, seed, *train(flags.replace(MINI, MINI_ON_A_GPU), seed, paths, runs, launch)
 
 
 if __name__ == "__main__":
@@ -139,10 +153,17 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--only", default="", help="the contenders that this pattern matches")
     options = parser.parse_args()
+
     data = options.data.resolve()
     runs = options.runs.resolve()
     training = first_of_each_class(data, runs) if options.study == "trials" else data / "train"
     paths = (f"--data-train={training}", f"--data-val={data / 'val'}")
-    for (name, seed), (top1, seconds) in run_study(STUDIES[options.study], paths, runs).items():
-        print(f"{name:<36}seed {seed}  {top1:.2%} in {seconds:,.0f} CPU seconds")
+
+    contenders = STUDIES[options.study].items()
+    study = {name: job for name, job in contenders if re.search(options.only, name)}
+    run_study, unit = (run_on_a_gpu, "s") if options.gpu else (run_on_cores, "CPU seconds")
+    for name, seed, top1, seconds in run_study(study, paths, runs):
+        print(f"{name:<36}seed {seed}  {top1:.2%} in {seconds:,.1f} {unit}", flush=True)
