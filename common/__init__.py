@@ -6,7 +6,7 @@ from typing import Any
 from .errors import InputError, RunError
 
 __all__ = ["InputError", "RunError", "evaluate", "predict", "train"]
-__version__ = "0.4.1"
+__version__ = "0.4.2"
 
 
 def __getattr__(name: str) -> Any:
