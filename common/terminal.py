@@ -65,16 +65,18 @@ class Terminal:
             yield lambda count, note=None: bar.update(task, advance=count, description=note)
 
     def _plain_progress(self, total: int, unit: str, done: int) -> Advance:
-        started = shown = time.monotonic()
+        """The time left follows the latest pace, as steps slow down when images or depth grow."""
+        shown = time.monotonic()
         before = done
 
         def advance(count: int, note: str | None = None) -> None:
-            nonlocal done, shown
+            nonlocal done, shown, before
             done += count
             now = time.monotonic()
             if note is not None and done > before and now - shown >= _PLAIN_LINE_SECONDS:
+                left = timedelta(seconds=round((now - shown) * (total - done) / (done - before)))
                 shown = now
-                left = timedelta(seconds=round((now - started) * (total - done) / (done - before)))
+                before = done
                 parts = (f"{done:,}/{total:,} {unit}", note, f"{left} left")
                 self.say("  ".join(part for part in parts if part))
 
