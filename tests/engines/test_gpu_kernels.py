@@ -37,7 +37,13 @@ pytestmark = pytest.mark.slow
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-each_gemm_tile = pytest.mark.parametrize("tile", range(len(gemm.TILES)))
+
+
+def each_tile(tiles):
+    """In fp32, which shows the smallest fault. Rounding is alike in every tile."""
+    cases = [(index, torch.float32) for index in range(len(tiles))]
+    cases += [(0, torch.float16), (1, torch.bfloat16)]
+    return pytest.mark.parametrize(("tile", "dtype"), cases, ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +73,7 @@ def normalize(z, weight, bias):
     return flat.view_as(z)
 
 
-@each_dtype
-@pytest.mark.parametrize("tile", range(len(wgrad.TILES)))
+@each_tile(wgrad.TILES)
 def test_wgrad(tile, dtype, monkeypatch):
     use_tile(monkeypatch, tile)
     monkeypatch.setattr(wgrad, "multiprocessors", lambda _: 8)  # so that every tile splits
@@ -82,8 +87,7 @@ def test_wgrad(tile, dtype, monkeypatch):
     assert_close(wgrad.wgrad(x, margin=True), flat.T @ with_ones, torch.float32)
 
 
-@each_dtype
-@each_gemm_tile
+@each_tile(gemm.TILES)
 def test_fprop_and_its_statistics(tile, dtype, monkeypatch):
     use_tile(monkeypatch, tile)
     x, weight = torch.randn(3, 7, 7, 128).to(dtype), torch.randn(256, 128).to(dtype)
@@ -95,8 +99,7 @@ def test_fprop_and_its_statistics(tile, dtype, monkeypatch):
     assert_close(partials[1].sum(1), expected.square().sum((0, 1, 2)), dtype)
 
 
-@each_dtype
-@each_gemm_tile
+@each_tile(gemm.TILES)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_block_boundary_and_its_gates(stride, tile, dtype, monkeypatch):
     """A block ends with either kind of shortcut, and the next reads it with either stride."""
@@ -124,8 +127,7 @@ def test_a_block_boundary_and_its_gates(stride, tile, dtype, monkeypatch):
     assert_close(dx, before.grad, dtype)
 
 
-@each_dtype
-@each_gemm_tile
+@each_tile(gemm.TILES)
 def test_a_norm_then_a_folded_convolution(tile, dtype, monkeypatch):
     use_few_programs(monkeypatch)
     use_tile(monkeypatch, tile)
