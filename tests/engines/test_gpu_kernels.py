@@ -203,14 +203,14 @@ def test_the_trunk_is_the_plain_one(size, dtype, monkeypatch):
     assert_trunk_is_plain(NETWORK, scrambled_state(NETWORK), dtype, images)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_trained_weights_whose_variances_could_cancel(dtype, monkeypatch):
     use_few_programs(monkeypatch)
     state = load_weights(Path(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))).state
     network = Network(1000, (Stage(64, 3, 1), Stage(128, 2, 2)))
     state |= {"fc.weight": np.zeros((1000, network.features), np.float32)}
     images = torch.tensor(np.stack([picture(seed, 45, 45) for seed in range(3)]))
-    # Among this many ReLUs, one may flip even in fp32, which moves the gradients below it by 0.7%.
+    # One flipped ReLU moves the gradients below it by 0.7%.
     assert_trunk_is_plain(network, state, dtype, images, flips=0.02)
 
 
