@@ -20,9 +20,11 @@ class PillowDecoder:
     def submit(self, batch: EncodedBatch) -> Callable[[], np.ndarray]:
         size = (batch.image_size or self._size,) * 2
         pixels = np.empty((len(batch.images), *size, 3), np.uint8)
+        # Threads take from one iterator: images differ in cost, and a task for each is too dear.
+        indices = iter(range(len(pixels)))
 
-        def fill(first: int) -> None:
-            for index in range(first, len(pixels), self._threads):
+        def fill(_: int) -> None:
+            for index in indices:
                 image = batch.pillow_crop(index)
                 if image.size != size:
                     image = image.resize(size, Image.Resampling.BILINEAR)
