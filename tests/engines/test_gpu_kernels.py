@@ -172,7 +172,7 @@ def test_rounded_weights_put_no_drift_into_the_gradient(monkeypatch):
     assert dx.double().sum((0, 1, 2)).norm() < 2 * rounding_noise
 
 
-def assert_trunk_is_plain(network, state, dtype, images, flips=0.0):
+def assert_trunk_is_plain(network, state, dtype, images):
     """In 16 bits, rounding flips ReLUs. So the yardstick is the plain trunk's own error there."""
     matrices = {name: torch.tensor(value) for name, value in state.items() if value.ndim > 1}
     state = state | {name: value.to(dtype).float().numpy() for name, value in matrices.items()}
@@ -186,7 +186,7 @@ def assert_trunk_is_plain(network, state, dtype, images, flips=0.0):
     for name, value in expected.items():
         allowed = 3 * errors[name] + TOLERANCES[dtype]
         if name in gradients:
-            allowed = max(allowed, 3 * usual + TOLERANCES[dtype], flips)
+            allowed = max(allowed, 3 * usual + TOLERANCES[dtype])
         assert relative_error(found[name], value) < allowed, name
 
 
@@ -210,8 +210,7 @@ def test_trained_weights_whose_variances_could_cancel(dtype, monkeypatch):
     network = Network(1000, (Stage(64, 3, 1), Stage(128, 2, 2)))
     state |= {"fc.weight": np.zeros((1000, network.features), np.float32)}
     images = torch.tensor(np.stack([picture(seed, 45, 45) for seed in range(3)]))
-    # One flipped ReLU moves the gradients below it by 0.7%.
-    assert_trunk_is_plain(network, state, dtype, images, flips=0.02)
+    assert_trunk_is_plain(network, state, dtype, images)
 
 
 def test_a_mean_far_above_the_spread_leaves_the_variance_right(monkeypatch):
