@@ -7,7 +7,6 @@ clocks, and mini-ImageNet is at 84 px.
 """
 
 import argparse
-import json
 import os
 import queue
 import re
@@ -20,6 +19,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT
 from common.cli import main as rn50
+from common.run_dir import read_finished_summary
 
 COMMON = "--engine=torch --keep-checkpoints=0 --tensorboard=false --accuracy-threshold=none"
 AT_96 = "--image-shape=96"
@@ -105,11 +105,7 @@ def train(flags, seed, paths, runs, launch):
         config = "" if "--num-classes" in flags else "--config=imagenette --num-classes=10"
         words = f"train {config} {COMMON} --seed={seed} {flags}".split()
         timing.write_text(str(launch([*words, *paths, f"--output-dir={folder}"], folder)))
-    return summary(folder)["top1"], float(timing.read_text())
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
+    return read_finished_summary(folder).top1, float(timing.read_text())
 
 
 def run_on_cores(study, paths, runs):
@@ -121,14 +117,16 @@ def run_on_cores(study, paths, runs):
     def launch(words, _):
         core = free_cores.get()
         command = ["taskset", "-c", str(core), sys.executable, "-m", "common", *words]
-        job = subprocess.Popen([*command, "--device=cpu"], cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(job.pid, 0)
-        free_cores.put(core)
+        try:
+            job = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(job.pid, 0)
+        finally:
+            free_cores.put(core)
         assert status == 0, words
         return usage.ru_utime + usage.ru_stime
 
     def run(name, seed):
-        return name, seed, *train(study[name][0], seed, paths, runs, launch)
+        return name, seed, *train(f"{study[name][0]} --device=cpu", seed, paths, runs, launch)
 
     jobs = [(name, seed) for name, (_, seeds) in study.items() for seed in seeds]
     with ThreadPoolExecutor(free_cores.qsize()) as pool:
@@ -140,12 +138,13 @@ def run_on_a_gpu(study, paths, runs):
 
     def launch(words, folder):
         with redirect_stdout(sys.stderr):
-            assert rn50([*words, "--device=gpu"]) == 0, words
-        return summary(folder)["seconds"]
+            assert rn50(words) == 0, words
+        return read_finished_summary(folder).seconds
 
     for seed in SEEDS_ON_A_GPU:
         for name, (flags, _) in study.items():
-            yield name, seed, *train(flags.replace(MINI, MINI_ON_A_GPU), seed, paths, runs, launch)
+            on_a_gpu = f"{flags.replace(MINI, MINI_ON_A_GPU)} --device=gpu"
+            yield name, seed, *train(on_a_gpu, seed, paths, runs, launch)
 
 
 if __name__ == "__main__":
